@@ -41,6 +41,10 @@ def pinned(config: ModelConfig) -> ModelConfig:
         config = replace(config, download_dir=str(Path(config.download_dir).expanduser().absolute()))
     if (defaults := _other_generation_config(config)) is not None:
         config = replace(config, generation_config=str(defaults.parent.absolute()))
+    if config.speculative_config and (draft := config.draft):
+        draft = _pinned_to(draft, draft_folder(draft))
+        speculation = replace(config.speculative_config, model=draft.model, revision=draft.revision)
+        config = replace(config, speculative_config=speculation)
     if (source := _tokenizer_source(config)) is None:
         config = replace(config, tokenizer=None)
     else:
@@ -54,6 +58,13 @@ def metadata_folder(config: ModelConfig, progress: OnBytes = lambda done, total:
     folder = _find(config, progress)
     _require(config, folder, "config.json")
     return folder
+
+
+def draft_folder(draft: ModelConfig) -> Path:
+    try:
+        return metadata_folder(draft)
+    except ConfigError as error:
+        raise type(error)(f"Cannot find the `model` of `speculative_config`. {error}") from None
 
 
 def tekken_file(folder: Path) -> Path | None:

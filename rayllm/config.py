@@ -1,13 +1,10 @@
-"""Settings, and the one parser that reads them from YAML, flags and keyword arguments."""
+"""The settings of a model and of a service."""
 
-import difflib
 import hashlib
-import re
-from collections.abc import Callable, Mapping
-from dataclasses import MISSING, dataclass, field, fields
-from typing import Any, TypeVar
+from dataclasses import dataclass, field
 
 from rayllm.errors import ConfigError
+from rayllm.setting_parser import about, parse_settings
 from rayllm.setting_values import (
     as_choice,
     as_context,
@@ -24,12 +21,9 @@ from rayllm.setting_values import (
     as_texts,
     as_variables,
 )
+from rayllm.speculative_config import SpeculativeConfig
 from rayllm.vllm_flags.parser_names import REASONING_PARSERS, TOOL_CALL_PARSERS
 from rayllm.vllm_flags.translation import instead
-
-T = TypeVar("T")
-
-CURLY_QUOTED = re.compile(r"[\u2018-\u201f].*[\u2018-\u201f]")  # as word processors and chat programs paste them
 
 
 def count_flag(flag: str, text: str, minimum: int = 1) -> int:
@@ -40,21 +34,17 @@ def count_flag(flag: str, text: str, minimum: int = 1) -> int:
         raise ConfigError(f"{flag} must be {expected}, such as 500 or 32k, but is {text!r}.") from None
 
 
-def _about(parse: Callable[[Any], object], description: str) -> dict[str, object]:
-    return {"parse": parse, "description": description}
-
-
 @dataclass(frozen=True, slots=True)
 class Autoscaling:
     """The names are Ray Serve's."""
 
-    max_replicas: int = field(metadata=_about(as_count(1), "The most replicas."))
-    min_replicas: int = field(default=1, metadata=_about(as_count(0), "The fewest."))
-    initial_replicas: int | None = field(default=None, metadata=_about(as_count(0), "Default: the fewest."))
-    upscale_delay_s: float = field(default=30.0, metadata=_about(as_positive(or_zero=True), "Of need, before adding."))
-    downscale_delay_s: float = field(default=600.0, metadata=_about(as_positive(or_zero=True), "Likewise, removing."))
+    max_replicas: int = field(metadata=about(as_count(1), "The most replicas."))
+    min_replicas: int = field(default=1, metadata=about(as_count(0), "The fewest."))
+    initial_replicas: int | None = field(default=None, metadata=about(as_count(0), "Default: the fewest."))
+    upscale_delay_s: float = field(default=30.0, metadata=about(as_positive(or_zero=True), "Of need, before adding."))
+    downscale_delay_s: float = field(default=600.0, metadata=about(as_positive(or_zero=True), "Likewise, removing."))
     downscale_to_zero_delay_s: float | None = field(
-        default=None, metadata=_about(as_positive(or_zero=True), "For the last. Default: `downscale_delay_s`.")
+        default=None, metadata=about(as_positive(or_zero=True), "For the last. Default: `downscale_delay_s`.")
     )
 
     def __post_init__(self) -> None:
@@ -73,34 +63,34 @@ def _autoscaling(value: object) -> Autoscaling:
     pairs = as_pairs(value)
     if "target_ongoing_requests" in pairs:
         raise ConfigError("rayllm scales on queued work and KV use, not on `target_ongoing_requests`. Remove it.")
-    return _parse(Autoscaling, pairs, "autoscaling setting")
+    return parse_settings(Autoscaling, pairs, "autoscaling setting", _advise)
 
 
 @dataclass(frozen=True, slots=True)
 class ModelConfig:
     """How to run one model. None means that rayllm chooses from the model and the machine."""
 
-    model: str = field(metadata=_about(as_text, "A Hugging Face model name, or a folder."))
+    model: str = field(metadata=about(as_text, "A Hugging Face model name, or a folder."))
     served_model_name: str | None = field(
-        default=None, metadata=_about(as_text, "The name that clients use. Default: as `model`.")
+        default=None, metadata=about(as_text, "The name that clients use. Default: as `model`.")
     )
-    revision: str | None = field(default=None, metadata=_about(as_text, "A branch, tag or commit on the hub."))
+    revision: str | None = field(default=None, metadata=about(as_text, "A branch, tag or commit on the hub."))
     chat_template: str | None = field(
-        default=None, metadata=_about(as_text, "A Jinja chat template, or a file that holds one.")
+        default=None, metadata=about(as_text, "A Jinja chat template, or a file that holds one.")
     )
     device: str = field(
-        default="auto", metadata=_about(as_choice("auto", "cpu", "cuda", gpu="cuda"), "auto, cpu or cuda.")
+        default="auto", metadata=about(as_choice("auto", "cpu", "cuda", gpu="cuda"), "auto, cpu or cuda.")
     )
     dtype: str = field(
         default="auto",
-        metadata=_about(
+        metadata=about(
             as_choice("auto", "bfloat16", "float16", "float32", half="float16", float="float32"),
             "The type of the weights: auto, bfloat16, float16 or float32.",
         ),
     )
     quantization: str | None = field(
         default=None,
-        metadata=_about(
+        metadata=about(
             as_choice(
                 *("fp8", "int8", "awq", "gptq", "compressed-tensors", "modelopt", "mxfp4"),
                 awq_marlin="awq",
@@ -113,139 +103,144 @@ class ModelConfig:
     )
     model_impl: str = field(
         default="auto",
-        metadata=_about(
+        metadata=about(
             as_choice("auto", "native", "transformers", vllm="native"),
             "native, transformers, or auto: rayllm's own code for the model if there is any, else transformers'.",
         ),
     )
     kernels: str = field(
         default="auto",
-        metadata=_about(
+        metadata=about(
             as_choice("auto", "cpu", "triton", "reference"), "auto, cpu, triton, or reference for plain torch."
         ),
     )
     kv_cache_dtype: str = field(
         default="auto",
-        metadata=_about(as_choice("auto", "fp8", fp8_e4m3="fp8"), "auto, or fp8 to hold twice the tokens on a GPU."),
+        metadata=about(as_choice("auto", "fp8", fp8_e4m3="fp8"), "auto, or fp8 to hold twice the tokens on a GPU."),
     )
     load_format: str = field(
         default="auto",
-        metadata=_about(
+        metadata=about(
             as_choice("auto", "dummy", safetensors="auto"), "auto, or dummy for random weights, to measure speed."
         ),
     )
-    enforce_eager: bool = field(default=False, metadata=_about(as_switch, "Decode without CUDA graphs or CPU replay."))
+    enforce_eager: bool = field(default=False, metadata=about(as_switch, "Decode without CUDA graphs or CPU replay."))
     disable_custom_all_reduce: bool = field(
-        default=False, metadata=_about(as_switch, "Between GPUs, use NCCL alone and no symmetric memory.")
+        default=False, metadata=about(as_switch, "Between GPUs, use NCCL alone and no symmetric memory.")
     )
     disable_vendor_kernels: bool = field(
-        default=False, metadata=_about(as_switch, "On a GPU, neither time nor use torch's FP8 matmul and attention.")
+        default=False, metadata=about(as_switch, "On a GPU, neither time nor use torch's FP8 matmul and attention.")
     )
-    tensor_parallel_size: int = field(default=1, metadata=_about(as_count(1), "Workers that share one replica."))
-    num_replicas: int = field(default=1, metadata=_about(as_count(1), "Copies of the model."))
+    tensor_parallel_size: int = field(default=1, metadata=about(as_count(1), "Workers that share one replica."))
+    num_replicas: int = field(default=1, metadata=about(as_count(1), "Copies of the model."))
     autoscaling_config: Autoscaling | None = field(
-        default=None, metadata=_about(_autoscaling, 'In place of `num_replicas`, such as {"max_replicas": 4}.')
+        default=None, metadata=about(_autoscaling, 'In place of `num_replicas`, such as {"max_replicas": 4}.')
     )
-    nnodes: int = field(default=1, metadata=_about(as_count(1), "Nodes over which a replica's workers are spread."))
+    nnodes: int = field(default=1, metadata=about(as_count(1), "Nodes over which a replica's workers are spread."))
     label_selector: tuple[tuple[str, str], ...] = field(
-        default=(), metadata=_about(as_labels, "The Ray labels of the nodes that the model may use.")
+        default=(), metadata=about(as_labels, "The Ray labels of the nodes that the model may use.")
     )
     max_surge_percent: int | None = field(
         default=None,
-        metadata=_about(as_count(0, 100), "Extra replicas during an update. Default: 100, or what the GPUs allow."),
+        metadata=about(as_count(0, 100), "Extra replicas during an update. Default: 100, or what the GPUs allow."),
     )
     max_model_len: int | None = field(
         default=None,
-        metadata=_about(
+        metadata=about(
             as_context, "The longest prompt plus output. Default: auto, the most that model and cache allow."
         ),
     )
-    max_num_seqs: int = field(default=256, metadata=_about(as_count(1), "Sequences that may run at once."))
+    max_num_seqs: int = field(default=256, metadata=about(as_count(1), "Sequences that may run at once."))
     max_num_batched_tokens: int | None = field(
-        default=None, metadata=_about(as_count(1), "Tokens in one step. Default: 8192 on a GPU, 256 on a CPU.")
+        default=None, metadata=about(as_count(1), "Tokens in one step. Default: 8192 on a GPU, 256 on a CPU.")
     )
     gpu_memory_utilization: float = field(
-        default=0.9, metadata=_about(as_positive(1), "The share of each GPU's memory to use.")
+        default=0.9, metadata=about(as_positive(1), "The share of each GPU's memory to use.")
     )
     kv_cache_memory_bytes: int | None = field(
-        default=None, metadata=_about(as_count(1), "Each worker's KV cache. Default: sized from free memory.")
+        default=None, metadata=about(as_count(1), "Each worker's KV cache. Default: sized from free memory.")
     )
     enable_prefix_caching: bool = field(
-        default=True, metadata=_about(as_switch, "Reuse the KV cache of prompts that begin alike.")
+        default=True, metadata=about(as_switch, "Reuse the KV cache of prompts that begin alike.")
     )
     swap_space: float = field(
         default=0.0,
-        metadata=_about(as_positive(or_zero=True), "GiB of host memory, per worker, for evicted KV blocks."),
+        metadata=about(as_positive(or_zero=True), "GiB of host memory, per worker, for evicted KV blocks."),
     )
     max_step_time_s: float = field(
-        default=0.2, metadata=_about(as_positive(), "How long prefill may make a step that decoding requests wait for.")
+        default=0.2, metadata=about(as_positive(), "How long prefill may make a step that decoding requests wait for.")
     )
     max_queued_requests: int = field(
-        default=1024, metadata=_about(as_count(1), "Sequences that may wait in one replica. More get 429.")
+        default=1024, metadata=about(as_count(1), "Sequences that may wait in one replica. More get 429.")
     )
     max_queued_tokens: int = field(
-        default=1 << 21, metadata=_about(as_count(1), "Prompt tokens that may wait in one replica. More get 429.")
+        default=1 << 21, metadata=about(as_count(1), "Prompt tokens that may wait in one replica. More get 429.")
     )
     request_timeout_s: float | None = field(
-        default=None, metadata=_about(as_positive(), "The deadline of a request that states none. Default: none.")
+        default=None, metadata=about(as_positive(), "The deadline of a request that states none. Default: none.")
     )
     standby_workers: int = field(
-        default=0, metadata=_about(as_spares, "Spare groups of workers, which are ready to take over at once.")
+        default=0, metadata=about(as_spares, "Spare groups of workers, which are ready to take over at once.")
     )
     step_timeout_s: float = field(
         default=3.0,
-        metadata=_about(as_positive(), "The least time without progress after which a step counts as hung."),
+        metadata=about(as_positive(), "The least time without progress after which a step counts as hung."),
     )
     progress_timeout_s: float = field(
         default=45.0,
-        metadata=_about(as_positive(), "How long a start may make no progress before it counts as a hang."),
+        metadata=about(as_positive(), "How long a start may make no progress before it counts as a hang."),
     )
     max_restarts: int = field(
-        default=3, metadata=_about(as_count(0), "Restarts that may fail in a row before the replica is given up.")
+        default=3, metadata=about(as_count(0), "Restarts that may fail in a row before the replica is given up.")
     )
     recovery_timeout_s: float = field(
-        default=900.0, metadata=_about(as_positive(), "How long a request waits for a replica.")
+        default=900.0, metadata=about(as_positive(), "How long a request waits for a replica.")
     )
     served_model_aliases: tuple[str, ...] = field(
-        default=(), metadata=_about(as_texts, "More names by which clients may ask for the model.")
+        default=(), metadata=about(as_texts, "More names by which clients may ask for the model.")
     )
     download_dir: str | None = field(
-        default=None, metadata=_about(as_text, "The folder for downloads from the hub. Default: the hub's cache.")
+        default=None, metadata=about(as_text, "The folder for downloads from the hub. Default: the hub's cache.")
     )
     hf_overrides: str | None = field(
-        default=None, metadata=_about(as_json_object, "Changes to the model's config.json, as JSON.")
+        default=None, metadata=about(as_json_object, "Changes to the model's config.json, as JSON.")
     )
     tokenizer: str | None = field(
-        default=None, metadata=_about(as_text, "A hub name or a folder to take the tokenizer from. Default: `model`.")
+        default=None, metadata=about(as_text, "A hub name or a folder to take the tokenizer from. Default: `model`.")
     )
-    tokenizer_revision: str | None = field(default=None, metadata=_about(as_text, "Its branch, tag or commit."))
+    tokenizer_revision: str | None = field(default=None, metadata=about(as_text, "Its branch, tag or commit."))
     generation_config: str = field(
         default="auto",
-        metadata=_about(
-            as_text, "Sampling defaults: auto for the model's, vllm for none, or a folder that has others."
-        ),
+        metadata=about(as_text, "Sampling defaults: auto for the model's, vllm for none, or a folder that has others."),
     )
     override_generation_config: str | None = field(
-        default=None, metadata=_about(as_generation_overrides, 'Changes to those, such as {"temperature": 0.6}.')
+        default=None, metadata=about(as_generation_overrides, 'Changes to those, such as {"temperature": 0.6}.')
     )
     seed: int | None = field(
-        default=None, metadata=_about(as_count(0), "Makes the seeds of requests that have none the same in each run.")
+        default=None, metadata=about(as_count(0), "Makes the seeds of requests that have none the same in each run.")
     )
     default_chat_template_kwargs: str | None = field(
-        default=None, metadata=_about(as_json_object, "Variables for the chat template, unless a request sets them.")
+        default=None, metadata=about(as_json_object, "Variables for the chat template, unless a request sets them.")
     )
     tool_call_parser: str | None = field(
         default=None,
-        metadata=_about(
+        metadata=about(
             as_choice(*TOOL_CALL_PARSERS, llama4_json="llama3_json"),
             "vLLM's name for a syntax of tool calls, such as hermes. Default: the one that the chat template uses.",
         ),
     )
     reasoning_parser: str | None = field(
         default=None,
-        metadata=_about(
+        metadata=about(
             as_choice(*REASONING_PARSERS),
             "vLLM's name for a syntax of reasoning, such as qwen3. Default: the one that the chat template uses.",
+        ),
+    )
+    speculative_config: SpeculativeConfig | None = field(
+        default=None,
+        metadata=about(
+            SpeculativeConfig.parse,
+            'Speculative decoding, such as {"model": "a smaller one"}. Default: n-gram lookup on a CPU, none on a GPU.',
         ),
     )
 
@@ -274,6 +269,21 @@ class ModelConfig:
         return f"{self.model}@{self.revision}{suffix}"
 
     @property
+    def draft(self) -> "ModelConfig | None":
+        """The checkpoint that drafts tokens for this model, if that is another one."""
+        speculation = self.speculative_config
+        if not (speculation and speculation.model and speculation.max_tokens):
+            return None
+        return ModelConfig(
+            speculation.model,
+            revision=speculation.revision,
+            quantization=speculation.quantization,
+            load_format=self.load_format,
+            tensor_parallel_size=self.tensor_parallel_size,
+            download_dir=self.download_dir,
+        )
+
+    @property
     def scaling(self) -> Autoscaling:
         """The range of its replicas, which without autoscaling is one number."""
         return self.autoscaling_config or Autoscaling(self.num_replicas, self.num_replicas)
@@ -284,7 +294,7 @@ class ModelConfig:
 
     @staticmethod
     def parse(settings: object) -> "ModelConfig":
-        return _parse(ModelConfig, settings, "model setting")
+        return parse_settings(ModelConfig, settings, "model setting", _advise)
 
 
 def _models(value: object) -> tuple[ModelConfig, ...]:
@@ -302,50 +312,50 @@ def _models(value: object) -> tuple[ModelConfig, ...]:
 class ServiceConfig:
     """The `args` of the Serve application."""
 
-    models: tuple[ModelConfig, ...] = field(metadata=_about(_models, "The models to serve."))
-    num_ingress_replicas: int = field(default=1, metadata=_about(as_count(1), "Processes that handle HTTP and text."))
+    models: tuple[ModelConfig, ...] = field(metadata=about(_models, "The models to serve."))
+    num_ingress_replicas: int = field(default=1, metadata=about(as_count(1), "Processes that handle HTTP and text."))
     ingress_autoscaling_config: Autoscaling | None = field(
-        default=None, metadata=_about(_autoscaling, "In place of `num_ingress_replicas`.")
+        default=None, metadata=about(_autoscaling, "In place of `num_ingress_replicas`.")
     )
     ingress_label_selector: tuple[tuple[str, str], ...] = field(
-        default=(), metadata=_about(as_labels, "The Ray labels of the nodes for the ingress, supervisors and ledger.")
+        default=(), metadata=about(as_labels, "The Ray labels of the nodes for the ingress, supervisors and ledger.")
     )
     api_keys_file: str | None = field(
-        default=None, metadata=_about(as_text, "A file of API keys, one to a line. See also RAYLLM_API_KEYS.")
+        default=None, metadata=about(as_text, "A file of API keys, one to a line. See also RAYLLM_API_KEYS.")
     )
     allowed_origins: tuple[str, ...] = field(
-        default=(), metadata=_about(as_texts, "Web origins that may call the API (CORS). Default: none.")
+        default=(), metadata=about(as_texts, "Web origins that may call the API (CORS). Default: none.")
     )
-    max_body_bytes: int = field(default=32 << 20, metadata=_about(as_count(1), "The largest request body."))
+    max_body_bytes: int = field(default=32 << 20, metadata=about(as_count(1), "The largest request body."))
     client_timeout_s: float = field(
         default=60.0,
-        metadata=_about(as_positive(), "How long a client may take to send a request, or leave a reply unread."),
+        metadata=about(as_positive(), "How long a client may take to send a request, or leave a reply unread."),
     )
     shutdown_timeout_s: float = field(
-        default=600.0, metadata=_about(as_positive(), "How long a stopping replica may take to finish its streams.")
+        default=600.0, metadata=about(as_positive(), "How long a stopping replica may take to finish its streams.")
     )
-    log_format: str = field(default="text", metadata=_about(as_choice("text", "json"), "text or json."))
+    log_format: str = field(default="text", metadata=about(as_choice("text", "json"), "text or json."))
     enable_log_requests: bool = field(
-        default=False, metadata=_about(as_switch, "Log the start of each request's body, prompt included.")
+        default=False, metadata=about(as_switch, "Log the start of each request's body, prompt included.")
     )
     metrics_prefix: str = field(
         default="rayllm:",
-        metadata=_about(as_metric_name, "Begins each metric's name. `vllm:` suits vLLM's dashboards."),
+        metadata=about(as_metric_name, "Begins each metric's name. `vllm:` suits vLLM's dashboards."),
     )
-    public_metrics: bool = field(default=False, metadata=_about(as_switch, "Let /metrics be read without an API key."))
+    public_metrics: bool = field(default=False, metadata=about(as_switch, "Let /metrics be read without an API key."))
     max_request_records: int = field(
-        default=20_000, metadata=_about(as_count(1), "Ended requests that /v1/requests/ID remembers.")
+        default=20_000, metadata=about(as_count(1), "Ended requests that /v1/requests/ID remembers.")
     )
     response_store_bytes: int = field(
-        default=256 << 20, metadata=_about(as_count(0), "Memory for stored responses and their prompts. 0 stores none.")
+        default=256 << 20, metadata=about(as_count(0), "Memory for stored responses and their prompts. 0 stores none.")
     )
     response_ttl_s: float = field(
-        default=3600.0, metadata=_about(as_positive(), "How long a response stays stored after its end.")
+        default=3600.0, metadata=about(as_positive(), "How long a response stays stored after its end.")
     )
     env_vars: tuple[tuple[str, str], ...] = field(
         default=(),
         repr=False,
-        metadata=_about(as_variables, "Added to the environment of the application's processes."),
+        metadata=about(as_variables, "Added to the environment of the application's processes."),
     )
 
     def __post_init__(self) -> None:
@@ -356,44 +366,14 @@ class ServiceConfig:
 
     @staticmethod
     def parse(settings: object) -> "ServiceConfig":
-        return _parse(ServiceConfig, settings, "setting")
+        return parse_settings(ServiceConfig, settings, "setting", _advise)
 
 
-def _parse(kind: type[T], settings: object, noun: str) -> T:
-    if not isinstance(settings, Mapping):
-        raise ConfigError(f"Expected {noun}s as `key: value` pairs, but found {settings!r}.")
-    known = {setting.name: setting for setting in fields(kind)}  # type: ignore[arg-type]
-    values: dict[str, object] = {}
-    for key, value in settings.items():
-        name = str(key).lstrip("-").replace("-", "_")
-        if name not in known:
-            raise ConfigError(f"Unknown {noun} `{key}`. {_suggest(name, list(known))}")
-        if name in values:
-            raise ConfigError(f"The {noun} `{name}` is given twice, in two spellings. Remove one.")
-        if isinstance(value, str) and CURLY_QUOTED.fullmatch(value):
-            raise ConfigError(f"`{name}` is {value}, with curly quotes. Type straight ones.")
-        if value is not None:
-            try:
-                values[name] = known[name].metadata["parse"](value)
-            except ConfigError:
-                raise
-            except ValueError as expected:
-                raise ConfigError(f"`{name}` must be {expected}, but is {value!r}.") from None
-    for name, setting in known.items():
-        if setting.default is MISSING and name not in values:
-            raise ConfigError(f"The {noun} `{name}` is missing. {setting.metadata['description']}")
-    return kind(**values)
-
-
-def _suggest(name: str, known: list[str]) -> str:
+def _advise(name: str) -> str | None:
     if name in ModelConfig.__dataclass_fields__:
         return "It belongs in an entry of `models`."
     if name in ServiceConfig.__dataclass_fields__:
         return "It belongs beside `models`, not in one of its entries."
     if name in ("host", "port"):
         return "It belongs in `http_options`, at the top of the file."
-    if advice := instead(name):
-        return f"It is one of vLLM's. {advice}"
-    if close := difflib.get_close_matches(name, known, n=1, cutoff=0.7):
-        return f"Did you mean `{close[0]}`?"
-    return f"The known ones are: {', '.join(known)}."
+    return (advice := instead(name)) and f"It is one of vLLM's. {advice}"

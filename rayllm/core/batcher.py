@@ -13,6 +13,7 @@ from rayllm.core.lengths import OutputLengths
 from rayllm.core.policy import MIN_CHUNK, OVERTAKING_SHARE, may_overtake, may_overtake_streams, prefill_budget_s
 from rayllm.core.scheduled_batch import ScheduledBatch
 from rayllm.core.sequence import Sequence
+from rayllm.core.speculation.speculator import Speculator
 from rayllm.core.waiting import WaitingQueue
 from rayllm.protocol.request import Event
 
@@ -31,6 +32,7 @@ class Batcher:
         lengths: OutputLengths,
         tell: Callable[[Sequence, Event], None],
         candidates: Container[str],
+        speculator: Speculator,
         retained: RetainedKV | None = None,
     ) -> None:
         """`candidates` are the requests that run only in trials. The `retained` sequences run from the start."""
@@ -40,6 +42,7 @@ class Batcher:
         self.capacity = capacity
         manager = StateCacheManager if capacity.pool.state_blocks else KVCacheManager
         self.kv = manager(capacity.pool, capacity.prefix_caching, retained.index, held)
+        self.speculator = speculator
         self.waiting = WaitingQueue()
         self.running: dict[Sequence, None] = {}  # oldest first
         self.rows = list(reversed(range(capacity.max_num_seqs)))
@@ -104,6 +107,10 @@ class Batcher:
     def complete(self, batch: ScheduledBatch) -> None:
         """Nothing more joins the step. A prefill gives back its windows' blocks at once, so it holds only one chunk."""
         self.kv.add_states(batch)
+        self.speculator.propose(batch, self._look_ahead)
+        for sequence in batch.sequences[: batch.decoding] if batch.proposals else ():
+            batch.new_blocks += sequence.new_blocks
+            sequence.new_blocks = []
         for sequence in batch.sequences[batch.decoding :] if self._has_windows else ():
             if self.kv.slide(sequence, sequence.num_computed_tokens, in_flight=True):
                 self._reserve(sequence)
@@ -111,8 +118,10 @@ class Batcher:
     def slide_committed_windows(self, batch: ScheduledBatch) -> None:
         """A stream keeps what its step reads until the step is committed, so that a crash never costs it its window."""
         if self._has_windows:
-            for sequence, start in zip(batch.sequences[: batch.decoding], batch.starts, strict=False):
-                if not sequence.ended and self.kv.slide(sequence, start + 1, in_flight=False):
+            for sequence, start, count in zip(
+                batch.sequences[: batch.decoding], batch.starts, batch.counts, strict=False
+            ):
+                if not sequence.ended and self.kv.slide(sequence, start + count, in_flight=False):
                     self._reserve(sequence)
 
     def _decode(self, batch: ScheduledBatch, running: list[Sequence], drained: bool) -> list[Sequence]:
@@ -131,6 +140,7 @@ class Batcher:
                 else:
                     batch.add(sequence, 1, completes=True)
         batch.decoding = len(batch.sequences)
+        self.speculator.verify(batch)
         return prefilling
 
     def _start_next(self, batch: ScheduledBatch, pick: Callable[[], Sequence | None]) -> Sequence | None:
@@ -197,6 +207,12 @@ class Batcher:
             self._reserve(sequence)
         return min(end, sequence.num_slots) - sequence.num_computed_tokens
 
+    def _look_ahead(self, sequence: Sequence, count: int) -> int:
+        """As `_allocate`, but for drafts, which take no block that another sequence is expected to need."""
+        pool, held = self.capacity.pool, sequence.num_slots - sequence.num_computed_tokens
+        spare = self.kv.free - self.reserved + sequence.reserve - pool.state_blocks
+        return self._allocate(sequence, min(count, held + max(spare, 0) // len(pool.windows) * pool.block_size))
+
     def _expected_blocks(self, sequence: Sequence, uncomputed: int) -> int:
         sequence.expected_len = self._lengths.expected_len(sequence)
         pool, chunk = self.capacity.pool, min(max(uncomputed, 1), self.capacity.max_num_batched_tokens)
@@ -259,7 +275,7 @@ class Batcher:
 
     def _prefill_budget_s(self, batch: ScheduledBatch, now: float, shared: bool) -> float:
         """The policy's budget, or less while a decoding sequence is short of time. `shared`: others await a turn."""
-        decode_s = self._cost.rates.decode_s(len(batch.sequences), sum(batch.starts))
+        decode_s = self._cost.rates.decode_s(sum(batch.counts), sum(batch.starts))
         budget_s = prefill_budget_s(self.capacity, decode_s, len(batch.sequences) + shared)
         for sequence in batch.sequences:
             if sequence.deadline < math.inf:

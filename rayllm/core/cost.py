@@ -18,7 +18,7 @@ _FREE_ATTENTION = (200, 20_000)
 class Work(NamedTuple):
     """A step's time is close to linear in these."""
 
-    steps: int  # always 1: reading the weights
+    steps: int  # reading the weights: 1, except in the passes of a draft model
     tokens: int  # matrix products
     context: int  # reading the KV cache
     pairs: int  # of a query and a key: attention's arithmetic

@@ -41,8 +41,8 @@ class BottleneckDetector:
             steps=1,
             busy_ms=round(1000 * elapsed_s),
             prefill_ms=round(1000 * elapsed_s * prefill_s / (prefill_s + decode_s or 1)),
-            prompt_done=sum(batch.counts) - decoding,
-            output_done=decoding,
+            prompt_done=sum(batch.counts[decoding:]),
+            output_done=sum(batch.counts[:decoding]),
             **({f"lacked_{batch.lacked}_ms": round(1000 * elapsed_s)} if batch.lacked else {}),
         )
 

@@ -9,11 +9,14 @@ from rayllm.core.capacity import STEPS_IN_FLIGHT, Capacity
 from rayllm.core.cost import CostModel, Work
 from rayllm.core.diagnosis import BottleneckDetector
 from rayllm.core.heap import Heap
+from rayllm.core.in_flight import committed_tokens, spans_in_flight
 from rayllm.core.kv.retained import RetainedKV, retain
 from rayllm.core.lengths import OutputLengths
 from rayllm.core.quarantine import Quarantine, Spans, is_poison
 from rayllm.core.scheduled_batch import ScheduledBatch
 from rayllm.core.sequence import Sequence
+from rayllm.core.speculation.speculator import speculator
+from rayllm.core.speculation.tuner import Tuner
 from rayllm.errors import Reason, RequestError
 from rayllm.protocol.constraint import Constraint
 from rayllm.protocol.health import Diagnosis
@@ -45,6 +48,7 @@ class Scheduler:
     def __init__(self, capacity: Capacity, cost: CostModel, now: float) -> None:
         self.requests: dict[str, dict[int, Sequence]] = {}  # all that has not ended; it outlives a crash
         self.totals: Counter[str] = Counter()
+        self.tuner = Tuner()
         self._cost = cost
         self._lengths = OutputLengths()
         self._admission = AdmissionController(cost)
@@ -68,7 +72,8 @@ class Scheduler:
         self._admission.forget()
         for sequence in self.sequences():
             sequence.reset()
-        self.batcher = Batcher(capacity, self._cost, self._lengths, self._tell, self._quarantine.candidates, retained)
+        candidates, drafts = self._quarantine.candidates, speculator(capacity, self._cost, self.tuner)
+        self.batcher = Batcher(capacity, self._cost, self._lengths, self._tell, candidates, drafts, retained)
         hoped_for = self._retained.sequences if self._retained else {}  # so that arrivals are not refused for them
         for sequence in self.sequences():
             if sequence.row < 0:
@@ -192,7 +197,9 @@ class Scheduler:
             in_flight.append(batch)
         self._filling = None
         if self._quarantine.cases and (batch.sequences or not in_flight):
-            for request_id, record in self._quarantine.reports(self._spans(), self._in_trial(), now).items():
+            for request_id, record in self._quarantine.reports(
+                spans_in_flight(in_flight), self._in_trial(), now
+            ).items():
                 self._report(request_id, record)
         if not batch.sequences:
             return None
@@ -228,14 +235,16 @@ class Scheduler:
         if not self._in_flight or not self._in_flight[0].masked:
             return None
         anything = b"\xff" * (-(-self.batcher.capacity.vocab_size // 32) * 4)
-        rows = []
-        for sequence in self._in_flight[0].masked:
+        batch, rows = self._in_flight[0], []
+        drafts = dict(zip(batch.sequences, batch.drafts, strict=False))
+        for sequence in batch.masked:
+            masks = [anything] * (1 + drafts.get(sequence, 0))
             try:
-                rows.append(anything if sequence.ended else sequence.mask())
+                rows += masks if sequence.ended else sequence.masks(len(masks) - 1)
             except RequestError as error:
                 self.fail(sequence.request.id, Reason.REQUEST_FAILED, error.message)
-                rows.append(anything)
-        self._in_flight[0].masked = []
+                rows += masks
+        batch.masked = []
         return Masks(b"".join(rows))
 
     # Results
@@ -245,6 +254,7 @@ class Scheduler:
             return
         batch = self._in_flight[0]  # it stays in flight, and so to blame, until this has gone well
         assert result.step == batch.step, "results come in order"
+        self.batcher.speculator.settle(batch, result)
         failures, logprobs, scores = dict(result.failures), dict(result.logprobs), dict(result.prompt_logprobs)
         if failures and not self._dropped_kv:
             for sequence, start in zip(batch.sequences, batch.starts, strict=True):
@@ -267,7 +277,7 @@ class Scheduler:
                 continue
             computed += start
             if computed // block_size > sequence.cached_blocks:
-                kv.publish(sequence, computed)
+                kv.publish(sequence, min(computed, len(sequence.tokens)))  # `_extend` adds the accepted drafts
             if plain and sampled == 1 and row not in logprobs:
                 # Nearly every token: not the first, not the last, and with nothing beside it. `_extend` does the rest.
                 token, choice = tokens[taken - 1], sequence.choice
@@ -290,8 +300,8 @@ class Scheduler:
     def _extend(self, sequence: Sequence, tokens: list[int], logprobs: tuple[TokenLogprobs, ...]) -> None:
         choice = sequence.choice
         reason = None
-        if tokens and tokens[-1] in sequence.stop_ids:
-            reason = Reason.STOP
+        if stops := [end for end, token in enumerate(tokens, 1) if token in sequence.stop_ids]:
+            tokens, logprobs, reason = tokens[: stops[0]], logprobs[: stops[0]], Reason.STOP
         elif len(sequence.tokens) + len(tokens) >= sequence.max_len:
             reason = Reason.LENGTH
         output = Output(sequence.request.id, choice.index, tuple(tokens), logprobs, reason)
@@ -305,6 +315,8 @@ class Scheduler:
         self._outputs.append(output)
         sequence.ended = reason is not None
         sequence.num_placeholders -= len(tokens)
+        if len(tokens) > 1:
+            self.batcher.kv.publish(sequence, len(sequence.tokens) - 1)
         if reason:
             self._end(sequence, cut_short=reason is Reason.LENGTH)
 
@@ -316,7 +328,8 @@ class Scheduler:
             self._reset(self.batcher.capacity)
             return False
         self._finish_ending()
-        spans, committed = self._spans(), self._committed()
+        spans = spans_in_flight(self._in_flight)
+        committed = committed_tokens(self.batcher.running, filter(None, (*self._in_flight, self._filling)))
         if admitting := self.batcher.admitting:
             spans = {admitting: (0, len(admitting.tokens))}
         self._dropped_kv &= bool(self._quarantine.candidates)
@@ -363,26 +376,8 @@ class Scheduler:
             if sequence.request.timeout_s is not None:
                 self._deadlines.push(sequence)
 
-    def _spans(self) -> Spans:
-        spans: Spans = {}
-        for batch in self._in_flight:
-            for sequence, start, tokens in zip(batch.sequences, batch.starts, batch.counts, strict=True):
-                if not sequence.ended:
-                    spans[sequence] = spans.get(sequence, (start,))[0], start + tokens
-        return spans
-
     def _in_trial(self) -> bool:
         return bool(self._in_flight) and self._in_flight[0].trial
-
-    def _committed(self) -> dict[Sequence, int]:
-        """The tokens that committed steps have computed for each running sequence, short of its last."""
-        running = (each for each in self.batcher.running if each.row >= 0 and not each.ended)
-        committed = {each: min(each.num_computed_tokens, len(each.tokens) - 1) for each in running}
-        for batch in filter(None, (*self._in_flight, self._filling)):
-            for sequence, start in zip(batch.sequences, batch.starts, strict=False):
-                if start < committed.get(sequence, 0):
-                    committed[sequence] = start
-        return committed
 
     def _retain(self, committed: dict[Sequence, int], spans: Spans) -> RetainedKV | None:
         """A crash in the first step to read the blocks that the last one left may come from those blocks."""

@@ -4,6 +4,8 @@ import math
 from array import array
 from dataclasses import replace
 
+from rayllm.core.speculation.drafting import Drafting
+from rayllm.errors import RequestError
 from rayllm.protocol.constraint import Constraint, Matcher
 from rayllm.protocol.request import Choice, Request, TokenLogprobs
 from rayllm.protocol.step import Admission, NewBlocks
@@ -22,6 +24,7 @@ class Sequence:
         "choice",
         "constraint",
         "deadline",
+        "drafting",
         "ended",
         "expected_len",
         "first_blocks",
@@ -32,6 +35,7 @@ class Sequence:
         "max_len",
         "new_blocks",
         "num_computed_tokens",
+        "num_drafts",
         "num_placeholders",
         "num_slots",
         "passing_size",
@@ -84,6 +88,8 @@ class Sequence:
         self.shared_blocks = 0  # leading blocks that another sequence held when this one started
         self.num_computed_tokens = 0  # tokens whose keys and values are computed, or in a step in flight
         self.num_placeholders = 0  # tokens that steps in flight will sample
+        self.num_drafts = 0  # in steps in flight. Both counts above take them all as accepted
+        self.drafting: Drafting | None = None
         self.steps_in_flight = 0  # that use its row and blocks
         self.prompt_logprobs: list[TokenLogprobs] = []
         self.matcher: Matcher | None = None
@@ -112,12 +118,18 @@ class Sequence:
             sampling = replace(sampling, prompt_logprobs=None)  # they went out with the first token
         return Admission(self.row, tuple(self.tokens), len(choice.prompt), choice.draw, sampling, choice.max_tokens > 0)
 
-    def mask(self) -> bytes:
-        """The tokens that its grammar allows next. All its sampled tokens must have been committed."""
+    def masks(self, drafts: int) -> list[bytes]:
+        """The tokens that its grammar allows next, and after each draft. All its sampled tokens must be committed."""
         assert self.constraint is not None
         if self.matcher is None:
-            self.matcher = self.constraint.start()
+            self.matcher, self.matched = self.constraint.start(), len(self.choice.prompt)
         for token in self.tokens[self.matched :]:
             self.matcher.advance(token)
         self.matched = len(self.tokens)
-        return self.matcher.mask()
+        masks = [self.matcher.mask()]
+        if drafts and self.drafting:
+            try:
+                masks += self.matcher.masks_after(self.drafting.tokens[:drafts], masks[0])
+            except RequestError:  # it fails later if its own text ever gets there
+                self.matcher, self.drafting.stopped = None, True
+        return masks + [bytes(len(masks[0]))] * (1 + drafts - len(masks))  # no draft is accepted that leads nowhere

@@ -136,6 +136,7 @@ class Engine:
             standbys=self._workers.standbys,
             keepers=self._workers.memory.pids,
             crash_recomputed_tokens=scheduler.totals["crash_recomputed_tokens"],
+            speculation=scheduler.tuner.stats(),
         )
 
     def _stalled_s(self) -> float:
@@ -255,7 +256,7 @@ class Engine:
 
     def _receive(self, message: News | ModelRunnerOutput, now: float) -> None:
         if isinstance(message, ModelRunnerOutput):
-            self._watchdog.answered(message.elapsed_s, now)
+            self._watchdog.answered(message.elapsed_s, now, message.speculated)
             self._scheduler.commit(message, now)
             if self._state is State.READY:
                 self._outages.made_tokens()
@@ -271,6 +272,7 @@ class Engine:
                 self._log_loaded(message)
             for tokens, elapsed_s in message.timings:
                 self._cost.observe(Work.of(SchedulerOutput(0, 0, [0], [0], [tokens])), elapsed_s)
+            self._scheduler.tuner.start(message.speculation, message.draft_timings)
             self._serve(now, kv_kept=self._workers.serves(message))
             if not self._outages.open:
                 self._workers.replenish()

@@ -1,6 +1,7 @@
 """Following one sequence through a grammar."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from llguidance import LLMatcher, LLParserLimits
@@ -89,6 +90,17 @@ class GrammarMatcher:
             self._ended = stops
         else:
             raise _failure(self._matcher)
+
+    def masks_after(self, drafts: Sequence[int], mask: bytes) -> list[bytes]:
+        masks: list[bytes] = []
+        for token in drafts:
+            if token in self._stops or not mask[token >> 3] >> (token & 7) & 1:
+                break
+            self.advance(token)
+            masks.append(mask := self.mask())
+        if masks and not self._matcher.rollback(len(masks)):
+            raise _failure(self._matcher)
+        return masks
 
 
 def _failure(matcher: LLMatcher) -> RequestError:

@@ -7,11 +7,12 @@ device once it is here, and a subclass that cannot take some shape passes it on 
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from rayllm.kernels import latent, mkl, reference, transfer
+from rayllm.kernels import latent, mkl, ngram, reference, transfer
 from rayllm.kernels.interface import (
     Activation,
     Attention,
@@ -151,6 +152,13 @@ class Kernels:
 
     def sampler(self, real_tokens: int) -> Sampler:
         return Sampler(real_tokens)
+
+    def look_up(self, tokens: Tensor, lengths: Tensor, lookup: ngram.Lookup) -> NDArray[np.int32]:
+        """Write drafts after the rows' last tokens, and return how many of each row's are worth verifying.
+
+        Where no n-gram is found, the row keeps whatever ids it held there.
+        """
+        return ngram.look_up(tokens, lengths, lookup)
 
     def capture(self, forward: Forward, largest: StepShape, progress: Callable[[int, int], None]) -> Forward:
         """The same forward pass, with less Python in small steps. `progress` hears (graphs done, graphs in all)."""

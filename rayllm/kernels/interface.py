@@ -22,6 +22,7 @@ class StateTables(NamedTuple):
     rows: Tensor  # [sequences] int32, into the other two
     positions: Tensor  # [rows, roles] int32
     blocks: Tensor  # [rows, roles, pages] int32, contiguous: a state's values fill these pages in order
+    keep: "Callable[[Recurrence, RecurrentInputs], None] | None" = None  # is given each layer's inputs, to run it again
 
 
 @dataclass(frozen=True, eq=False)
@@ -136,7 +137,10 @@ class Recurrence(Protocol):
     """One recurrent layer between its projections, on its pages of the KV cache."""
 
     def __call__(self, inputs: RecurrentInputs, batch: AttentionMetadata) -> Tensor:
-        """Advance each sequence's state, and write any checkpoint that is due. Returns `[tokens, value width]`."""
+        """Advance each sequence's state, and write any checkpoint that is due. Returns `[tokens, value width]`.
+
+        A working state whose position is `READ_ONLY` stays as it was. Tokens after the last sequence's are padding.
+        """
 
 
 class StepShape(NamedTuple):

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from rayllm.kernels.interface import AttentionMetadata, RecurrentInputs, RecurrentWeights
 from rayllm.kernels.recurrent import RecurrentHeads
-from rayllm.protocol.step import StateRole
+from rayllm.protocol.step import READ_ONLY, StateRole
 
 _CHUNK = 64  # tokens that are computed together, by matrix products
 
@@ -42,7 +42,8 @@ class ReferenceRecurrence:
                 for begin in range(first, stop, _CHUNK):
                     part = slice(begin, min(begin + _CHUNK, stop))
                     out[part] = self._advance(state.view(-1), inputs.channels[part], decays[part], strengths[part])
-                self.pages.index_copy_(0, blocks[role], state)
+                if positions[role] != READ_ONLY:
+                    self.pages.index_copy_(0, blocks[role], state)
                 first = stop
         return self._gated_norm(out, inputs.gate).to(inputs.gate.dtype)
 

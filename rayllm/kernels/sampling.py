@@ -20,6 +20,7 @@ RULED_OUT = -2  # in place of a token: none was allowed
 
 LARGEST_LOGIT = 1e38  # penalties saturate here, so that differences of logits stay finite in float32
 BELOW_ONE = 1 - 2.0**-24
+SPLITMIX = (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
 MIXERS = (0x7FEB352D, 0x846CA68B)  # the multipliers of the lowbias32 hash
 
 SETTINGS = np.dtype(
@@ -27,6 +28,8 @@ SETTINGS = np.dtype(
         ("seed", np.uint64),
         ("draw", np.uint64),
         ("prompt_len", np.int32),
+        ("min_len", np.int32),  # only below this length do a row's last `stop_biases` apply
+        ("stop_biases", np.int32),
         ("top_k", np.int32),
         ("temperature", np.float32),
         ("top_p", np.float32),
@@ -39,10 +42,10 @@ SETTINGS = np.dtype(
 
 
 class Draws(NamedTuple):
-    """How to draw one token from each of `n` rows of logits. All but `history` is on the host."""
+    """How to draw one token from each of `n` rows of logits. All but the two tensors is on the host."""
 
     settings: NDArray[np.void]  # [n] SETTINGS
-    lengths: NDArray[np.int32]  # [n] tokens so far, which is the new token's position
+    lengths: Tensor  # [n] int32: tokens so far, which is the new token's position
     rows: NDArray[np.int32]  # [n] where in `history` those tokens are
     history: Tensor  # [any, any] int32
     bias_starts: NDArray[np.int32]  # [n + 1] row i owns biases bias_starts[i]:bias_starts[i + 1]
@@ -61,13 +64,13 @@ class Scores(NamedTuple):
     top_logprobs: Tensor  # [n, top] float32
 
 
-def noise_keys(draws: Draws) -> NDArray[np.uint32]:
-    """[n, 2]: (seed, draw, position) hashed to 64 bits, by a round of SplitMix64 for each."""
-    key = np.zeros(len(draws.lengths), np.uint64)
-    for part in (draws.settings["seed"], draws.settings["draw"], draws.lengths.astype(np.uint64)):
-        key = (key ^ part) + np.uint64(0x9E3779B97F4A7C15)
-        key = (key ^ (key >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-        key = (key ^ (key >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+def noise_keys(settings: NDArray[np.void], *positions: NDArray[np.int32]) -> NDArray[np.uint32]:
+    """[n, 2]: (seed, draw, position) hashed to 64 bits, by a round of SplitMix64 for each. A device may do the last."""
+    key = np.zeros(len(settings), np.uint64)
+    for part in (settings["seed"], settings["draw"], *(each.astype(np.uint64) for each in positions)):
+        key = (key ^ part) + np.uint64(SPLITMIX[0])
+        key = (key ^ (key >> np.uint64(30))) * np.uint64(SPLITMIX[1])
+        key = (key ^ (key >> np.uint64(27))) * np.uint64(SPLITMIX[2])
         key ^= key >> np.uint64(31)
     return key.view(np.uint32).reshape(-1, 2)
 
@@ -81,14 +84,15 @@ class Sampler:
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:
         """[n] int32 tokens on the logits' device; NOT_FINITE or RULED_OUT where there is none."""
         x = logits[:, : self.real_tokens].clone()
-        _mask_and_bias(x, draws)
-        _penalise(x, draws)
+        lengths = draws.lengths.cpu().numpy()
+        _mask_and_bias(x, draws, lengths)
+        _penalise(x, draws, lengths)
         best, tokens = x.max(dim=1)
         (drawn,) = np.nonzero(draws.settings["temperature"])
         if len(drawn):
             index = _upload(drawn, x)
             scaled = _filter(x[index] - best[index, None], draws.settings[drawn])
-            noise = _gumbel(_upload(noise_keys(draws)[drawn].astype(np.int64), x), x)
+            noise = _gumbel(_upload(noise_keys(draws.settings, lengths)[drawn].astype(np.int64), x), x)
             tokens[index] = scaled.add_(noise).argmax(dim=1)
         tokens.masked_fill_(best == -torch.inf, RULED_OUT)
         return tokens.masked_fill_(~logits.isfinite().all(dim=1), NOT_FINITE).int()
@@ -106,21 +110,22 @@ def _upload(values: NDArray[np.generic], beside: Tensor) -> Tensor:
     return torch.from_numpy(values.copy()).to(beside.device)
 
 
-def _mask_and_bias(x: Tensor, draws: Draws) -> None:
+def _mask_and_bias(x: Tensor, draws: Draws, lengths: NDArray[np.int32]) -> None:
     (masked,) = np.nonzero(draws.mask_indices >= 0)
     if len(masked):
         packed = _upload(draws.masks[draws.mask_indices[masked]], x)
         bits = (packed[:, :, None] >> torch.arange(8, dtype=torch.uint8, device=x.device)) & 1
         index = _upload(masked, x)
         x[index] = x[index].masked_fill_(bits.flatten(1)[:, : x.shape[1]] == 0, -torch.inf)
-    real = draws.bias_ids < x.shape[1]
+    owners = np.repeat(np.arange(len(x)), np.diff(draws.bias_starts))
+    ends = draws.bias_starts[1:] - draws.settings["stop_biases"] * (lengths >= draws.settings["min_len"])
+    real = (draws.bias_ids < x.shape[1]) & (np.arange(len(owners)) < ends[owners])
     if real.any():
-        owners = np.repeat(np.arange(len(x)), np.diff(draws.bias_starts))
         indices = _upload(owners[real], x), _upload(draws.bias_ids[real], x).long()
         x.index_put_(indices, _upload(draws.bias_values[real], x), accumulate=True)
 
 
-def _penalise(x: Tensor, draws: Draws) -> None:
+def _penalise(x: Tensor, draws: Draws, lengths: NDArray[np.int32]) -> None:
     names = ("repetition_penalty", "frequency_penalty", "presence_penalty")
     repetition, frequency, presence = (draws.settings[name] for name in names)
     (penalised,) = np.nonzero((repetition != 1) | (frequency != 0) | (presence != 0))
@@ -128,10 +133,10 @@ def _penalise(x: Tensor, draws: Draws) -> None:
         return
     repeat, per_use, once, prompt_len, length = (
         _upload(values[penalised], x)[:, None]
-        for values in (repetition, frequency, presence, draws.settings["prompt_len"], draws.lengths)
+        for values in (repetition, frequency, presence, draws.settings["prompt_len"], lengths)
     )
     width = x.shape[1]
-    ids = draws.history[_upload(draws.rows[penalised], x), : draws.lengths[penalised].max()].long()
+    ids = draws.history[_upload(draws.rows[penalised], x), : lengths[penalised].max()].long()
     positions = torch.arange(ids.shape[1], device=x.device)
     present = (positions < length) & (ids < width)
     ids.clamp_(max=width - 1)

@@ -6,10 +6,12 @@ next norm does both as it reads, so that one kernel can do all three.
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 
 from torch import Tensor
 
 from rayllm.kernels.interface import AttentionMetadata, Norm
+from rayllm.layers.rotary import rotary_table
 
 # A part maps [tokens, hidden] to its rank's term of the output. It should call only kernels: a CPU cannot replay a
 # step that runs a torch operation between them.
@@ -42,3 +44,10 @@ class MlpBlock:
 
 
 Block = MixerBlock | MlpBlock
+
+
+def bind_layers(
+    layers: Sequence[Sequence[Block]], caches: Sequence[tuple[Tensor, int]], max_len: int
+) -> list[list[BlockForward]]:
+    tables, unbound = cache(partial(rotary_table, max_len, caches[0][0].device)), iter(caches)
+    return [[block.bind(unbound, tables) for block in blocks] for blocks in layers]

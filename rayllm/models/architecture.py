@@ -10,6 +10,7 @@ from rayllm.parallel.shard import Shard
 
 if TYPE_CHECKING:
     from rayllm.layers.block import Mixer, Mlp
+    from rayllm.models.drafters.layouts import Eagle3, Mtp
     from rayllm.models.interface import Model
 
 
@@ -63,6 +64,12 @@ class Architecture:
     overflows_float16: bool = False  # its activations do
     quantization: Quantization | None = None
     load: Callable[..., "Model"] | None = None  # in place of `load_decoder`, for a model that is not the one decoder
+    mtp: "Architecture | None" = (
+        None  # the checkpoint's own head for drafting tokens, which is loaded only as `drafter`
+    )
+    drafter: "Architecture | None" = None  # what `speculative_config` chose, unless that is n-gram lookup
+    draft_head: "Mtp | Eagle3 | None" = None  # if this is such a head. It declares the weights that belong to no layer
+    first_layer: int = 0  # its number in the checkpoint
 
     @property
     def num_layers(self) -> int:

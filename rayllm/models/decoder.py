@@ -1,20 +1,19 @@
 """The one decoder that runs every family: a rank's share of the weights, and the forward pass."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from rayllm.kernels.base import Kernels
 from rayllm.kernels.interface import AttentionMetadata, Layers, Linear, Norm
-from rayllm.layers.block import Block, MixerBlock, MlpBlock
+from rayllm.layers.block import Block, MixerBlock, MlpBlock, bind_layers
 from rayllm.layers.embedding import Embedding, Head
-from rayllm.layers.rotary import rotary_table
 from rayllm.models.architecture import Architecture
 from rayllm.models.interface import LayerCache
-from rayllm.models.layout import Layout
+from rayllm.models.layout import Layout, ShardedWeight
 from rayllm.models.loader.parts import PartLoader
 from rayllm.models.loader.source import WeightSource
 from rayllm.models.parts.base import ABSENT
@@ -30,24 +29,31 @@ class Decoder:
     positions: Linear | None
     layers: Sequence[Sequence[Block]]
     norm: Norm
-    head: Head
+    projection: Head
+    taps: tuple[int, ...] = ()  # the layers whose inputs follow each final state, for an EAGLE-3 head
 
     def embed(self, ids: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         residual = self.embedding(ids)
         return torch.zeros_like(residual) if self.positions is None else self.positions.rows(positions), residual
 
     def bind(self, caches: Sequence[LayerCache], max_len: int, tick: Callable[[], None]) -> Layers:
-        tables, unbound = cache(partial(rotary_table, max_len, caches[0].pages.device)), iter(caches)
-        layers = [[block.bind(unbound, tables) for block in blocks] for blocks in self.layers]
+        layers = bind_layers(self.layers, caches, max_len)
 
         def forward(x: Tensor, residual: Tensor, metadata: Sequence[AttentionMetadata]) -> Tensor:
-            for blocks in layers:
-                for block in blocks:
+            tapped = []
+            for number, (first, *others) in enumerate(layers):
+                x = first(x, residual, metadata)
+                if number in self.taps:  # the first block's norm has left the layer's input in the residual
+                    tapped += [residual.clone()] * self.taps.count(number)
+                for block in others:
                     x = block(x, residual, metadata)
                 tick()
-            return self.norm(x, residual)
+            return torch.cat([self.norm(x, residual), *tapped], dim=1) if tapped else self.norm(x, residual)
 
         return forward
+
+    def head(self, hidden: Tensor) -> Tensor:
+        return self.projection(hidden.chunk(1 + len(self.taps), dim=1)[0].contiguous() if self.taps else hidden)
 
 
 def load_decoder(
@@ -63,6 +69,26 @@ def load_decoder(
     outer = loader(layout.outer)
     # The largest tensors go first, while there is most room for a passing second copy.
     embedding, head = load_vocabulary(outer, group)
+    layers, after_last = load_layers(layout, loader, group, loaded)
+    return Decoder(
+        model.vocab_size,
+        layout.cache_specs(),
+        embedding,
+        outer.linear("positions") if "positions" in layout.outer else None,
+        layers,
+        after_last(outer.norm("norm")),
+        head,
+    )
+
+
+def load_layers(
+    layout: Layout,
+    loader: Callable[[Mapping[str, ShardedWeight]], PartLoader],
+    group: Group,
+    loaded: Callable[[int], None],
+) -> tuple[list[list[Block]], Callable[[Norm], Norm]]:
+    """Their blocks, and what makes a norm fit to follow the last."""
+    model = layout.architecture
     layers: list[list[Block]] = []
     after_last: Callable[[Norm], Norm] = Group().reducing  # the embedding is whole on every rank
     for mixer, mlp, spec, layer in zip(model.mixers, model.mlps, layout.mlps, map(loader, layout.layers), strict=True):
@@ -75,15 +101,7 @@ def load_decoder(
             layers[-1].append(MlpBlock(after_last(layer.norm("mlp_norm")), mlp.load(layer)))
             after_last = _after_mlp(layer, Group() if spec.reduces else group)
     loaded(len(layers))
-    return Decoder(
-        model.vocab_size,
-        layout.cache_specs(),
-        embedding,
-        outer.linear("positions") if "positions" in layout.outer else None,
-        layers,
-        after_last(outer.norm("norm")),
-        head,
-    )
+    return layers, after_last
 
 
 def load_vocabulary(outer: PartLoader, group: Group) -> tuple[Embedding, Head]:

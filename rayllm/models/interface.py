@@ -20,7 +20,7 @@ class Model(Protocol):
 
     @property
     def cache_specs(self) -> Sequence[LayerSpec]:
-        """One for each layer that keeps anything of a sequence."""
+        """One for each layer that keeps anything of a sequence, and then those of its drafter, if it has one."""
 
     def embed(self, ids: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         """Two terms whose sum is the first layer's input. The second becomes the residual."""

@@ -10,7 +10,7 @@ from rayllm.models.architecture import Architecture
 from rayllm.models.parts.base import PartSpec, WeightSpec
 from rayllm.models.quant.formats import Format
 from rayllm.parallel.shard import Dim, Shard, replicated
-from rayllm.protocol.cache import LayerSpec, share_pages
+from rayllm.protocol.cache import CacheSpec, LayerSpec, share_pages
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,7 +71,7 @@ class Layout:
         scale = WeightSpec("layer_scale", [replicated(1)], optional=True, suffix="")  # on a layer's whole output
         self.layers = [
             self._named([*_with_norms("mixer", mixer, hidden), *_with_norms("mlp", mlp, hidden), scale], layer)
-            for layer, (mixer, mlp) in enumerate(zip(self.mixers, self.mlps, strict=True))
+            for layer, (mixer, mlp) in enumerate(zip(self.mixers, self.mlps, strict=True), architecture.first_layer)
         ]
         outer = [
             WeightSpec("embedding", [vocab], [hidden]),
@@ -79,7 +79,9 @@ class Layout:
             WeightSpec("norm", [hidden], optional=True),
             WeightSpec("head", [vocab], [hidden], linear=True, quantized=False),
         ]
-        self.outer = self._named(outer)  # the weights that belong to no layer
+        head, drafter = architecture.draft_head, architecture.drafter
+        self.outer = self._named(head.declare(hidden, shard) if head else outer)  # the weights that belong to no layer
+        self.drafter = drafter and Layout(drafter, shard)
 
     def weights(self) -> Iterator[ShardedWeight]:
         """The first copy of each weight, which stands for them all. A tied head is the embedding, and is left out."""
@@ -87,12 +89,9 @@ class Layout:
         yield from (weight for layer in self.layers for weight in layer.values())
 
     def cache_specs(self) -> list[LayerSpec]:
-        model, hidden = self.architecture, replicated(self.architecture.hidden_size)
-        ranks = []
-        for shard in model.shards(self.shard.ranks):
-            caches = {mixer: mixer.declare(hidden, shard).cache for mixer in set(model.mixers)}
-            ranks.append([cache for mixer in model.mixers if (cache := caches[mixer])])
-        return share_pages(ranks, self.shard.rank)
+        """Those of its own layers, and then its drafter's."""
+        model = self.architecture
+        return share_pages([_cache_specs(model, shard) for shard in model.shards(self.shard.ranks)], self.shard.rank)
 
     def format(self, weight: ShardedWeight) -> Format | None:
         """How the settings and config.json say that the weight is quantized, if it is."""
@@ -112,7 +111,9 @@ class Layout:
         return weight.num_parameters * value_bytes
 
     def weight_bytes(self, value_bytes: int) -> int:
-        return sum(weight.spec.copies * self.size_bytes(weight, value_bytes) for weight in self.weights())
+        """With its drafter's."""
+        own = sum(weight.spec.copies * self.size_bytes(weight, value_bytes) for weight in self.weights())
+        return own + (self.drafter.weight_bytes(value_bytes) if self.drafter else 0)
 
     def num_parameters(self) -> int:
         return sum(weight.spec.copies * weight.num_parameters for weight in self.weights())
@@ -124,6 +125,14 @@ class Layout:
             key: ShardedWeight(spec, names.modules[key], key in biased, key in names.transposed, layer)
             for key, spec in present.items()
         }
+
+
+def _cache_specs(model: Architecture, shard: Shard) -> list[LayerSpec]:
+    caches = {mixer: mixer.declare(replicated(model.hidden_size), shard).cache for mixer in set(model.mixers)}
+    drafters = _cache_specs(model.drafter, shard) if model.drafter else []
+    # A draft model may lag far behind, so it keeps the blocks that have left its window.
+    whole = (replace(spec, window=None) if isinstance(spec, CacheSpec) else spec for spec in drafters)
+    return [*(cache for mixer in model.mixers if (cache := caches[mixer])), *whole]
 
 
 def _with_norms(role: str, part: PartSpec, hidden: Dim) -> list[WeightSpec]:

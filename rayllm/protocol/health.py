@@ -107,6 +107,14 @@ class StandbyStatus:
 
 
 @dataclass(frozen=True, slots=True)
+class SpeculationStats:
+    method: str
+    drafts: int  # that were verified
+    draft_tokens: int
+    accepted_by_position: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
 class EngineStatus:
     state: State
     detail: str  # how far loading has got, or what went wrong
@@ -131,3 +139,4 @@ class EngineStatus:
     standbys: tuple[StandbyStatus, ...] = ()
     keepers: tuple[int, ...] = ()  # the process ids of those that live
     crash_recomputed_tokens: int = 0
+    speculation: SpeculationStats | None = None

@@ -18,6 +18,7 @@ from rayllm.config import ModelConfig
 from rayllm.protocol.cache import KVPool
 from rayllm.protocol.keeper import Damage, KeeperAddress
 from rayllm.protocol.request import Limits, Sampling, TokenLogprobs
+from rayllm.protocol.speculation import Proposal, Speculated, SpeculationLimits
 from rayllm.protocol.startup import Checked, Finding, Progress
 
 
@@ -65,6 +66,8 @@ class Ready:
     timings: tuple[tuple[int, float], ...] = ()  # (a prompt's tokens, the seconds of its step)
     # Equal between two starts exactly when every rank has the same KV memory, swap space and pool. Empty if not kept.
     kv_id: str = ""
+    speculation: SpeculationLimits | None = None
+    draft_timings: tuple[tuple[Proposal, float], ...] = ()  # each with its seconds
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,6 +105,9 @@ class StateRole(IntEnum):
     CHECKPOINT = 2  # the step that reaches `position` also writes the state at that position here
 
 
+READ_ONLY = -2  # on the device, as the position of WORKING: the step verifies drafts, and leaves the state as it is
+
+
 class StateBlocks(NamedTuple):
     """Where a row's recurrent state is, until the row is admitted again or the role is given to other blocks."""
 
@@ -118,6 +124,8 @@ class SchedulerOutput:
     Row `rows[i]` computes the `counts[i]` tokens from position `starts[i]`. If that reaches the row's last token,
     the worker samples one more and appends it to the row, so the next step can be scheduled before this one's
     output is known. A row with `prompt_logprobs` also scores each prompt token that follows a computed one.
+
+    Once a row has had drafts, its `starts` are upper bounds: it goes on from its last token.
     """
 
     epoch: int  # rises when the driver starts afresh; it then admits every row anew
@@ -132,11 +140,13 @@ class SchedulerOutput:
     swap_out: tuple[tuple[int, int], ...] = ()
     swap_in: tuple[tuple[int, int], ...] = ()
     state_blocks: tuple[StateBlocks, ...] = ()
+    drafts: tuple[int, ...] = ()  # for the first rows: how many of their `counts` are drafts
+    proposals: tuple[Proposal, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
 class Masks:
-    """The tokens that each of a step's `masked_rows` may sample, in that order.
+    """The tokens that each of a step's `masked_rows` may sample, in that order, and then after each of its drafts.
 
     A row has ceil(vocab_size / 32) little-endian 32-bit words; bit `t % 32` of word `t // 32` allows token `t`.
     Empty bits mask nothing: the driver has abandoned the step, and will drop its result.
@@ -149,7 +159,7 @@ class Masks:
 class ModelRunnerOutput:
     epoch: int
     step: int
-    counts: list[int]  # tokens sampled for each of the step's rows, in its order
+    counts: list[int]  # tokens sampled for each of the step's rows, in its order: one more for each accepted draft
     tokens: list[int]  # all of them, end to end
     elapsed_s: float
     logprobs: tuple[tuple[int, tuple[TokenLogprobs, ...]], ...] = ()  # (row, one for each token sampled)
@@ -157,6 +167,7 @@ class ModelRunnerOutput:
     # (row, why): its hidden states or logits were not finite, or every token was ruled out. If it was due to
     # sample, it still gets a valid token, because a later step may already count on one.
     failures: tuple[tuple[int, str], ...] = ()
+    speculated: Speculated | None = None
 
 
 ToWorker = Load | Check | Rendezvous | SchedulerOutput | Masks

@@ -62,7 +62,7 @@ HARMLESS = {
         collect_detailed_traces=... enable_server_load_tracking enable_per_request_metrics kv_cache_metrics
         kv_cache_metrics_sample= cudagraph_metrics enable_mfu_metrics show_hidden_metrics_for_version=
         custom_histogram_buckets= enable_layerwise_nvtx_tracing jit_monitor_mode= jit_monitor_verbose
-        fingerprint_mode= fingerprint_value=""",
+        fingerprint_mode= fingerprint_value= per_request_spec_decode_metrics=""",
     "There are no Swagger pages, only /openapi.json": "disable_fastapi_docs enable_offline_docs",
     "Routes are served at /, for a proxy that strips the prefix. Otherwise set `route_prefix` in a Serve config": """
         root_path=""",
@@ -86,9 +86,8 @@ HARMLESS = {
         cp_kv_cache_interleave_size= offload_backend= cpu_offload_params=... offload_params=...
         offload_num_in_group= offload_prefetch_step= sleep_mode_backend= sleep_mode_offload_cudagraph
         sleep_preserve_parameter_names=... enable_cumem_allocator enable_nccl_comm_suspend
-        per_request_spec_decode_metrics= speculative_draft_tensor_parallel_size= speculative_max_model_len=
-        speculative_disable_by_batch_size= ngram_prompt_lookup_max= ngram_prompt_lookup_min= ssl_ciphers=
-        enable_ssl_refresh""",
+        ssl_ciphers= enable_ssl_refresh""",
+    "A draft model is sharded over the same ranks as the model": "speculative_draft_tensor_parallel_size=",
     "Recurrent state is always kept in float32, by rayllm's own kernels, and is always cached at checkpoints": """
         mamba_backend= mamba_config= mamba_block_size= mamba_cache_dtype= mamba_ssm_cache_dtype= mamba_cache_mode=
         mamba_ssu_algorithm= mamba_cache_philox_rounds= enable_mamba_cache_stochastic_rounding use_replayssm
@@ -102,8 +101,6 @@ REFUSED = {
     "There are no LoRA adapters. Merge each into its base model, and serve the results side by side": """
         enable_lora lora_modules=... default_mm_loras= qlora_adapter_name_or_path= enable_prompt_adapter
         prompt_adapters=...""",
-    "There is no speculative decoding. Without it, replies are the same": """
-        speculative_config= speculative_model= num_speculative_tokens=0 spec_method= spec_model= spec_tokens=0""",
     "There is no pipeline parallelism. Raise `tensor_parallel_size`, and `nnodes` if need be": """
         pipeline_parallel_size=1""",
     "There is no context parallelism. Ranks share a model by `tensor_parallel_size` alone": """

@@ -22,6 +22,17 @@ _RENAMED = {
     "max_num_queued_reqs": "max_queued_requests",
     "max_num_queued_tokens": "max_queued_tokens",
 }
+_SPECULATIVE_KEYS = {
+    "speculative_model": "model",
+    "spec_model": "model",
+    "spec_method": "method",
+    "num_speculative_tokens": "num_speculative_tokens",
+    "spec_tokens": "num_speculative_tokens",
+    "speculative_max_model_len": "max_model_len",
+    "speculative_disable_by_batch_size": "disable_by_batch_size",
+    "ngram_prompt_lookup_min": "prompt_lookup_min",
+    "ngram_prompt_lookup_max": "prompt_lookup_max",
+}
 
 
 @dataclass(slots=True)
@@ -159,6 +170,13 @@ def _hf_overrides(result: Translation, name: str, value: Any) -> None:
     result.settings["hf_overrides"] = result.settings.get("hf_overrides", {}) | overrides
 
 
+def _speculative_config(result: Translation, name: str, value: Any) -> None:
+    """Several of its keys have a flag of their own too."""
+    if not _is_off(value):
+        keys = {_SPECULATIVE_KEYS[name]: value} if name in _SPECULATIVE_KEYS else _object(value)
+        result.settings["speculative_config"] = result.settings.get("speculative_config", {}) | keys
+
+
 def _kv_offloading_size(result: Translation, name: str, value: Any) -> None:
     """vLLM counts all of a replica's ranks together."""
     result.set("swap_space", _number(value) / max(_number(result.given.get("tensor_parallel_size", 1)), 1))
@@ -232,6 +250,7 @@ _CONVERTERS: dict[str, _Converter] = {
     "hf_overrides": _hf_overrides,
     "rope_scaling": _hf_overrides,
     "rope_theta": _hf_overrides,
+    **dict.fromkeys(("speculative_config", *_SPECULATIVE_KEYS), _speculative_config),
     "kv_offloading_size": _kv_offloading_size,
     "swap_space": _swap_space,
     "shutdown_timeout": _shutdown_timeout,
@@ -279,6 +298,7 @@ _ADVICE = {
     "otlp_traces_endpoint": "Set OTEL_EXPORTER_OTLP_ENDPOINT in the environment.",
     "rope_scaling": "Put it in `hf_overrides`.",
     "rope_theta": "Put it in `hf_overrides`.",
+    **{name: f"Put it in `speculative_config`, as `{key}`." for name, key in _SPECULATIVE_KEYS.items()},
     "kv_offloading_size": "Set `swap_space`, in GiB for each worker.",
     "shutdown_timeout": "Set `shutdown_timeout_s`.",
     "max_logprobs": "Remove it. The limit is fixed.",

@@ -5,13 +5,17 @@ from dataclasses import dataclass, replace
 
 from rayllm.config import ModelConfig
 from rayllm.errors import ConfigError
+from rayllm.models.architecture import Architecture
 from rayllm.models.layout import Layout
 from rayllm.protocol.cache import KVPool, block_bytes, group_layers, state_blocks
+from rayllm.protocol.speculation import Method, SpeculationLimits
+from rayllm.speculative_config import SpeculativeConfig
 
 CPU_POOL_SHARE = 0.5  # of what the weights leave: the rest is for activations, Ray and the machine's other work
 CPU_POOL_BYTES = 4 << 30  # for a replica's ranks on one host, unless a single sequence needs more
 GPU_SLACK_BYTES = 256 << 20  # for fragmentation, and for kernels that CUDA loads late
 CUDA_CONTEXT_BYTES = 768 << 20  # an estimate, since a process has its context before it can measure anything
+_VERIFIED_TOKENS = 256  # a step of more is bound by arithmetic, so drafts in it would not be free
 _CHECKPOINTS = 3  # of a sequence's recurrent state: its prompt's, its latest, and one that a step is writing
 
 
@@ -24,6 +28,23 @@ class CacheSize:
 
 def step_tokens(config: ModelConfig, on_gpu: bool) -> int:
     return config.max_num_batched_tokens or (8192 if on_gpu else 256)
+
+
+def speculation_limits(
+    config: ModelConfig, model: Architecture, max_len: int, tokens: int, on_gpu: bool
+) -> SpeculationLimits | None:
+    """For steps of up to `tokens`. On a GPU, drafts can change a token's rounding, so there they must be asked for."""
+    speculation, rows, drafter = config.speculative_config or SpeculativeConfig(), config.max_num_seqs, model.drafter
+    if not speculation.max_tokens or (on_gpu and config.speculative_config is None):
+        return None
+    method: Method = "ngram" if drafter is None else drafter.draft_head.method if drafter.draft_head else "draft_model"
+    return SpeculationLimits(
+        method,
+        speculation.max_tokens,
+        min(max_len, speculation.max_model_len or max_len, (drafter or model).max_positions),
+        speculation.disable_by_batch_size or rows,
+        min(tokens, rows * (1 + speculation.max_tokens), max(rows, _VERIFIED_TOKENS)),
+    )
 
 
 def empty_pool(layout: Layout, value_bytes: int) -> KVPool:

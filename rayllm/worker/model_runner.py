@@ -15,9 +15,13 @@ from rayllm.parallel.group import Group
 from rayllm.protocol.cache import CacheGroup, CacheSpec, KVPool, block_pages, group_layers, group_states, page_bytes
 from rayllm.protocol.step import ModelRunnerOutput, SchedulerOutput
 from rayllm.worker.device_input_batch import DeviceInputBatch
-from rayllm.worker.input_batch import InputBatch, Ints, Spans
+from rayllm.worker.input_batch import InputBatch, Ints, RowMasks, Spans
 from rayllm.worker.kv_memory import KVMemory
 from rayllm.worker.offload import HostBlocks
+from rayllm.worker.speculation.acceptance import count_standing
+from rayllm.worker.speculation.models import RunnerParts
+from rayllm.worker.speculation.proposer import Proposer
+from rayllm.worker.speculation.setup import Speculation
 from rayllm.worker.state_tables import DeviceStateTables
 from rayllm.worker.step_output import PendingOutput, PendingScores
 
@@ -39,6 +43,7 @@ class ModelRunner:
         rows: int,
         max_len: int,
         tick: Callable[[], None] = lambda: None,
+        speculation: Speculation | None = None,
     ) -> None:
         self._tick = tick
         self._model = model
@@ -52,14 +57,20 @@ class ModelRunner:
         self._host_blocks = HostBlocks(pages, pool.num_host_blocks, memory)
         self._batch = InputBatch(rows, len(pool.windows))
         state_groups = len(group_states(model.cache_specs))
-        states = DeviceStateTables(kernels, rows, state_groups, pool) if state_groups else None
+        verified_tokens = speculation.limits.max_step_tokens if speculation else 0
+        states = DeviceStateTables(kernels, rows, state_groups, pool, verified_tokens) if state_groups else None
+        self._rollback = states.rollback if states else None
         self._on_device = DeviceInputBatch(kernels, rows, max_len, len(pool.windows), states)
-        self._forward = Forward(self._on_device.gather, model.embed, model.bind(caches, max_len, tick))
+        own = len(caches) - (speculation.num_caches if speculation else 0)
+        self._forward = Forward(self._on_device.gather, model.embed, model.bind(caches[:own], max_len, tick))
+        parts = RunnerParts(kernels, self._batch, self._on_device, self._draw)
+        self._proposer = speculation.proposer(parts, caches[own:], tick) if speculation else Proposer()
 
     @torch.inference_mode()
     def capture(self, largest: StepShape, progress: Callable[[int, int], None] = lambda done, total: None) -> None:
         """Call this before the first step. `progress` hears how many graphs are done, and how many there will be."""
         self._forward = self._kernels.capture(self._forward, largest, progress)
+        self._proposer.capture(largest, progress)
 
     def execute(self, step: SchedulerOutput, read_masks: Callable[[], bytes] = bytes) -> ModelRunnerOutput:
         return self.launch(step, read_masks)()
@@ -78,41 +89,81 @@ class ModelRunner:
         self._host_blocks.swap(step.swap_out, step.swap_in)
         spans = self._batch.spans(step)
         output, logits = PendingOutput(step, spans, began, began), None
+        indices, rows, offsets = spans.draws()
         if step.rows:
-            self._on_device.set_order(spans)
-            hidden = self._forward(spans.shape())
+            hidden = self._compute(spans)
             # Chunks that sample nothing are checked too, or their blocks would reach the prefix cache.
             if self._group.rank == 0:
                 output.sums = download(hidden.sum(dim=1, dtype=torch.float32))
             self._score_prompts(hidden, spans, output)
-            if spans.sampled.any():
-                logits = self._model.head(self._select(hidden, spans.query_starts[1:][spans.sampled] - 1))
+            if len(indices):
+                logits = self._model.head(self._select(hidden, indices))
         bits = read_masks() if step.masked_rows else b""
         if logits is not None:
-            self._sample(logits, spans.rows[spans.sampled], bits, output)
+            self._sample(logits, rows, offsets, bits, output)
+        if step.rows:
+            self._proposer.follow(hidden, spans)
         output.ended = DeviceEvent(self._device)
+        if step.proposals:
+            self._propose(output)
         return output.wait
 
     def close(self) -> None:
         """NCCL cannot end a communicator while a graph that uses it lives, so this must precede leaving the group."""
         self._forward.close()
+        self._proposer.close()
 
-    def _sample(self, logits: Tensor, rows: Ints, bits: bytes, output: PendingOutput) -> None:
-        batch = self._batch
-        if self._group.rank == 0:
-            draws = batch.draws(rows, self._on_device.tokens, output.step.masked_rows, bits)
-            sampled = self._sampler.sample(logits, draws)
-            output.tokens = download(sampled)
-            tokens = sampled.clamp(min=0)  # a row that failed goes on with a valid token until the driver hears
+    def _compute(self, spans: Spans) -> Tensor:
+        self._on_device.set_order(spans, -1 if self._batch.has_bounds(spans.rows) else None)
+        if self._rollback and spans.drafts.any():
+            self._rollback.protect(spans)
+        return self._forward(spans.shape())
+
+    def _sample(self, logits: Tensor, rows: Ints, offsets: Ints, bits: bytes, output: PendingOutput) -> None:
+        """There is a row of logits for each draw, as `Spans.draws` lists them."""
+        batch, inputs, spans = self._batch, self._on_device, output.spans
+        sampling, drafts = spans.rows[spans.sampled], spans.drafts[spans.sampled]
+        owners, shifts, growing = self._kernels.upload(rows.astype(np.int64), offsets, sampling)
+        positions = inputs.lengths.index_select(0, owners).add_(shifts)
+        masks = batch.masks(output.step, rows, offsets, bits) if bits else None
+        sampled = self._draw(logits, rows, positions, masks)
+        if drafts.any():
+            standing = count_standing(self._kernels, sampled, inputs.read(owners, positions), drafts)
         else:
-            tokens = torch.empty(len(rows), dtype=torch.int32, device=self._device)
-        self._group.broadcast(tokens)  # ranks on unlike hardware could round their way to different tokens
-        self._on_device.write(rows, batch.lengths[rows], tokens)
-        batch.lengths[rows] += 1
+            standing = torch.ones_like(sampled)
+        tokens = sampled.clamp(min=0)  # a row that failed goes on with a valid token until the driver hears
+        inputs.write(owners, positions, tokens)
+        inputs.lengths.index_add_(0, growing, standing)
+        batch.lengths[sampling] += 1 + drafts
+        if self._rollback and drafts.any():
+            self._rollback.advance(spans, inputs.starts, inputs.lengths)
+        if self._group.rank:
+            return
+        output.tokens, output.standing = download(sampled), download(standing) if drafts.any() else None
         (asked,) = np.nonzero(batch.logprobs[rows] >= 0)
-        if len(asked) and self._group.rank == 0:
+        if len(asked):
             logits, tokens = self._select(logits, asked), self._select(tokens, asked)
             output.logprobs.append(self._score(logits, tokens, rows[asked], batch.logprobs))
+
+    def _draw(self, logits: Tensor, rows: Ints, positions: Tensor, masks: RowMasks | None = None) -> Tensor:
+        """Rank 0's tokens, since ranks on unlike hardware could round their way to different ones."""
+        if self._group.rank == 0:
+            tokens = self._sampler.sample(logits, self._batch.draws(rows, positions, self._on_device.tokens, masks))
+        else:
+            tokens = torch.empty(len(rows), dtype=torch.int32, device=self._device)
+        self._group.broadcast(tokens)
+        return tokens
+
+    def _propose(self, output: PendingOutput) -> None:
+        step, inputs = output.step, self._on_device
+        self._proposer.propose(step.proposals)
+        masked = np.array(step.masked_rows, np.int64)
+        if self._group.rank == 0 and (counts := self._batch.proposed[masked]).any():  # for the next step's masks
+            offsets = np.concatenate([np.arange(count, dtype=np.int32) for count in counts])
+            owners, shifts = self._kernels.upload(masked.repeat(counts), offsets)
+            drafts = inputs.read(owners, inputs.lengths.index_select(0, owners).add_(shifts))
+            output.drafts = masked.repeat(counts), download(drafts)
+        output.drafted = DeviceEvent(self._device)
 
     def _score_prompts(self, hidden: Tensor, spans: Spans, output: PendingOutput) -> None:
         tops = self._batch.prompt_logprobs
@@ -125,7 +176,7 @@ class ModelRunner:
             part = indices[start : start + size]
             logits, rows = self._model.head(self._select(hidden, part)), owners[part]
             if self._group.rank == 0:
-                following = self._on_device.read(rows, positions[part] + 1)
+                following = self._on_device.read(*self._kernels.upload(rows.astype(np.int64), positions[part] + 1))
                 output.prompt_logprobs.append(self._score(logits, following, rows, tops))
             self._tick()
 

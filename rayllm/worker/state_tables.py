@@ -1,6 +1,7 @@
 """Which blocks hold each row's recurrent state. Like the block tables, these stay on the device."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -10,16 +11,20 @@ from rayllm.kernels.base import Kernels
 from rayllm.kernels.interface import AttentionMetadata, StateTables
 from rayllm.protocol.cache import KVPool
 from rayllm.protocol.step import SchedulerOutput, StateRole
+from rayllm.worker.speculation.rollback import StateRollback
 
 
 class DeviceStateTables:
     """Its tensors never move, so graphs may read them. A row that no scheduler has admitted uses the scratch block."""
 
-    def __init__(self, kernels: Kernels, rows: int, groups: int, pool: KVPool) -> None:
+    def __init__(self, kernels: Kernels, rows: int, groups: int, pool: KVPool, verified_tokens: int = 0) -> None:
         self._kernels = kernels
         shape = groups, rows, len(StateRole), pool.state_blocks // groups
         self._blocks = torch.full(shape, pool.num_blocks, dtype=torch.int32, device=kernels.device)
         self._positions = torch.full(shape[1:3], -1, dtype=torch.int32, device=kernels.device)
+        self.rollback = (
+            StateRollback(kernels, self._positions, self._blocks, verified_tokens) if verified_tokens else None
+        )
 
     def apply(self, step: SchedulerOutput) -> None:
         groups, _, roles, pages = self._blocks.shape
@@ -35,4 +40,6 @@ class DeviceStateTables:
 
     def metadata(self, step: AttentionMetadata, rows: Tensor) -> list[AttentionMetadata]:
         """One for each group of recurrent layers."""
-        return [replace(step, states=StateTables(rows, self._positions, blocks)) for blocks in self._blocks.unbind()]
+        keepers = (partial(self.rollback.keep, group) if self.rollback else None for group in range(len(self._blocks)))
+        tables = zip(self._blocks.unbind(), keepers, strict=True)
+        return [replace(step, states=StateTables(rows, self._positions, *each)) for each in tables]

@@ -15,8 +15,10 @@ from rayllm.keeper.link import KeeperLink
 from rayllm.kernels import select
 from rayllm.kernels.base import Kernels
 from rayllm.kernels.interface import StepShape
-from rayllm.models.decoder import example_norm, load_decoder
-from rayllm.models.families.registry import built_in_shape, read_architecture
+from rayllm.models.decoder import Decoder, example_norm, load_decoder
+from rayllm.models.drafters.heads import DraftHead, load_head
+from rayllm.models.families.registry import read_architecture
+from rayllm.models.families.shapes import built_in_shape
 from rayllm.models.interface import Model
 from rayllm.models.layout import Layout
 from rayllm.models.loader.dummy import DummyWeights
@@ -35,6 +37,7 @@ from rayllm.worker.kv_memory import KVMemory
 from rayllm.worker.model_runner import ModelRunner
 from rayllm.worker.offload import STAGED_BYTES
 from rayllm.worker.rank import Rank
+from rayllm.worker.speculation.setup import Speculation
 from rayllm.worker.stages import Stages
 from rayllm.worker.warmup import WarmUp
 
@@ -69,6 +72,7 @@ class Worker:
         self._on_gpu = self._device.type == "cuda"
         self._step_tokens = memory.step_tokens(config, self._on_gpu)
         self._runner: ModelRunner | None = None
+        self._drafter: Model | DraftHead | None = None
         self.runs_ahead = select.uses_triton(config, self._device)  # `launch` returns before the step has run
 
     def load(self, calibrate: bool = False, keeper: KeeperLink | None = None, standby: bool = False) -> Ready:
@@ -97,6 +101,7 @@ class Worker:
 
     def close(self) -> None:
         self._drop_runner()
+        self._drafter = None
         self._rank.close()
         host.release_memory(collect=True)
         if self._on_gpu:
@@ -120,6 +125,7 @@ class Worker:
         warm_up.run_every_path(min(2, config.max_num_seqs), context + 1, context)
         sizes = [min(size, self._step_tokens, max_len - 1) for size in _TIMED_TOKENS[device.type] if calibrate]
         timings = tuple((size, warm_up.time_prompt(size)) for size in sizes)
+        draft_timings = warm_up.time_drafts(max(sizes, default=0))
         kv_id = held.commit(settled)
         return Ready(
             Limits(max_len, model.vocab_size),
@@ -130,6 +136,8 @@ class Worker:
             settled.notices + held.notices + rank.group.notices + select.kernel_notices(config, kernels),
             timings,
             kv_id,
+            warm_up.speculation,
+            draft_timings,
         )
 
     def _attach(self, held: ModelMemory, settled: Settled) -> tuple[Model, Kernels, Settled]:
@@ -138,7 +146,7 @@ class Worker:
         self._rank.run_preflight(self._declared_dtype())
         dtype = select.DTYPES[settled.dtype]
         kernels = self._compile(dtype)
-        return self._build(held, NoSource(), dtype, kernels), kernels, settled
+        return self._build(held, NoSource(), NoSource(), dtype, kernels), kernels, settled
 
     def _load(self, held: ModelMemory) -> tuple[Model, Kernels, Settled]:
         config, model, rank, stages = self._config, self._architecture, self._rank, self._stages
@@ -156,7 +164,10 @@ class Worker:
             self._spare_bytes(self._dtype(select.DTYPES[model.dtype]), sharers, free_bytes)
         rank.run_preflight(self._declared_dtype())
 
-        weights, stored_dtype = self._find_weights(layout, first_on_host)
+        weights, stored_dtype = self._find_weights(config, layout, first_on_host)
+        drafters = (
+            self._find_weights(config.draft or config, layout.drafter, first_on_host)[0] if layout.drafter else weights
+        )
         dtype = self._dtype(stored_dtype)
         spare_bytes = self._spare_bytes(dtype, sharers, free_bytes)
 
@@ -164,6 +175,11 @@ class Worker:
         real_tokens = model.vocab_size
         if not built_in_shape(config):
             real_tokens = count_real_tokens(tokenizer_folder(config), model.vocab_size)
+        if model.drafter and model.drafter.vocab_size < real_tokens:
+            raise ConfigError(
+                f"In `speculative_config`, the draft model has {model.drafter.vocab_size} tokens, but "
+                f"{config.model!r} has {real_tokens}. Choose one with the same tokenizer."
+            )
         value_bytes = kernels.cache_dtype.itemsize
 
         def size_cache(spare_bytes: int) -> memory.CacheSize:
@@ -174,7 +190,7 @@ class Worker:
         # Only a GPU's default has to wait for the weights. Otherwise a context that is too long is refused first.
         cache = size_cache(spare_bytes) if config.kv_cache_memory_bytes or not self._on_gpu else None
 
-        decoder = self._build(held, weights, dtype, kernels)
+        decoder = self._build(held, weights, drafters, dtype, kernels)
         block = block_bytes(decoder.cache_specs, value_bytes)
         if cache is None:
             stages.enter(Stage.PROFILE)
@@ -191,7 +207,9 @@ class Worker:
         select.precompile(self._config, self._device, dtype)
         return select.select_kernels(self._config, self._device, dtype)
 
-    def _build(self, held: ModelMemory, source: WeightSource, dtype: torch.dtype, kernels: Kernels) -> Model:
+    def _build(
+        self, held: ModelMemory, source: WeightSource, drafters: WeightSource, dtype: torch.dtype, kernels: Kernels
+    ) -> Model:
         model, rank, stages = self._architecture, self._rank, self._stages
         rank.tune(*example_norm(model, kernels))  # before loading, so that a failure costs less
 
@@ -201,8 +219,13 @@ class Worker:
 
         stages.enter(Stage.LOAD, model.num_layers)
         held.begin_weights(kernels)
-        load = model.load or load_decoder
-        decoder = load(self._layouts[self._peers.rank], source, dtype, kernels, rank.group, loaded)
+        layout, shared = self._layouts[self._peers.rank], (dtype, kernels, rank.group)
+        decoder = (model.load or load_decoder)(layout, source, *shared, loaded)
+        if (draft := layout.drafter) and draft.architecture.draft_head:
+            assert isinstance(decoder, Decoder)
+            decoder, self._drafter = load_head(decoder, draft, drafters, *shared)
+        elif draft:
+            self._drafter = (draft.architecture.load or load_decoder)(draft, drafters, *shared, lambda _: stages.tick())
         held.end_weights()
         rank.exchange("loaded", None)
         return decoder
@@ -223,7 +246,9 @@ class Worker:
 
     def _spare_bytes(self, dtype: torch.dtype, sharers: list[Layout], free_bytes: int) -> int:
         if widened := select.widened_dtype(self._config, self._device, dtype):
-            weight_bytes = sum(sharer.num_parameters() for sharer in sharers) * widened.itemsize
+            weight_bytes = widened.itemsize * sum(
+                each.num_parameters() for one in sharers for each in (one, one.drafter) if each
+            )
         else:
             weight_bytes = sum(sharer.weight_bytes(dtype.itemsize) for sharer in sharers)
         memory.check_room(self._config, weight_bytes, free_bytes, len(sharers), self._on_gpu)
@@ -232,29 +257,35 @@ class Worker:
     def _least(self, topic: str, count: int) -> int:
         return int(min(self._rank.exchange(topic, count)))
 
-    def _find_weights(self, layout: Layout, first_on_host: bool) -> tuple[WeightSource, torch.dtype]:
+    def _find_weights(
+        self, config: ModelConfig, layout: Layout, first_on_host: bool
+    ) -> tuple[WeightSource, torch.dtype]:
         """The weights, and the type in which they are stored."""
-        if self._config.load_format == "dummy":
-            return DummyWeights(self._device), select.DTYPES[self._architecture.dtype or "float32"]
+        if config.load_format == "dummy":
+            return DummyWeights(self._device), select.DTYPES[layout.architecture.dtype or "float32"]
         self._stages.enter(Stage.DOWNLOAD)
         if first_on_host:
-            weight_files(self._config, self._stages.advance)
-        self._rank.exchange("fetched", None)
-        weights = Weights(self._config.model, weight_files(self._config, self._stages.advance), layout)
+            weight_files(config, self._stages.advance)
+        self._rank.exchange("fetched" if layout in self._layouts else "fetched drafter", None)
+        weights = Weights(config.model, weight_files(config, self._stages.advance), layout)
         return weights, weights.dtype
 
     def _new_runner(
         self, model: Model, kernels: Kernels, real_tokens: int, cache: KVMemory, pool: KVPool, max_len: int
     ) -> WarmUp:
-        rows = self._config.max_num_seqs
+        config, layout, rows = self._config, self._layouts[self._peers.rank], self._config.max_num_seqs
+        limits = memory.speculation_limits(
+            config, self._architecture, max_len, self._step_tokens, self._on_gpu or self.runs_ahead
+        )
+        speculation = Speculation.of(config, limits, self._drafter, layout, self._step_tokens) if limits else None
         self._runner = ModelRunner(
-            model, kernels, self._rank.group, real_tokens, pool, cache, rows, max_len, self._stages.tick
+            model, kernels, self._rank.group, real_tokens, pool, cache, rows, max_len, self._stages.tick, speculation
         )
         if self._rank.captures:
             with self._stages.within(Stage.CAPTURE):
                 largest = StepShape(rows, self._step_tokens, self._step_tokens, max_len)
                 self._runner.capture(largest, self._stages.advance)
-        return WarmUp(self._runner, len(pool.windows), model.vocab_size, self._runner.scratch_block)
+        return WarmUp(self._runner, len(pool.windows), model.vocab_size, self._runner.scratch_block, limits)
 
     def _profile(self, new_runner: Callable[[KVPool, int], WarmUp], value_bytes: int) -> int:
         """The bytes of this GPU that are left for the pool, beside the graphs, while the worst step runs."""

@@ -19,6 +19,7 @@ from rayllm.kernels.autotune import Choice
 from rayllm.kernels.interface import ExpertSpec, Heads, StepShape
 from rayllm.kernels.latent import IndexHeads, LatentHeads
 from rayllm.kernels.moe import Routing
+from rayllm.kernels.ngram import Lookup
 from rayllm.kernels.quantized import quantize
 from rayllm.kernels.recurrent import RecurrentHeads
 from rayllm.kernels.store import WeightStore
@@ -31,6 +32,7 @@ from rayllm.kernels.triton.inputs import gather_inputs
 from rayllm.kernels.triton.kernels import TritonKernels
 from rayllm.kernels.triton.latent import TritonLatentAttention
 from rayllm.kernels.triton.linear import TritonLinear
+from rayllm.kernels.triton.ngram import look_up
 from rayllm.kernels.triton.norm import TritonNorm, TritonSliceNorm
 from rayllm.kernels.triton.quantized import PackedWeights, TritonQuantizedLinear
 from rayllm.kernels.triton.recurrence import TritonRecurrence
@@ -347,13 +349,15 @@ def test_sampling_and_gathering_fit_the_gpu_and_compile_once(gpu):
         TritonSampler(128_256).sample(torch.empty(count, 128_256), draws)
         order, shape = torch.zeros((3, count + 1), dtype=torch.int32), StepShape(count, count, 1, 1)
         gather_inputs(order, draws.history, draws.history[None], shape)
+        look_up(draws.history, draws.lengths, Lookup(draws.rows, draws.rows, 1, count))
 
     with compiling_for(GPUS[gpu]) as kernels:
         for count in 1, 3, 16:
             step(*mixed_batch(count, 128_256)[1:])
             step([admit(Sampling(0, top_p=0.5, presence_penalty=1), output=(1,) * (count + 11))] * count)
     check_resources(GPUS[gpu], kernels)
-    names = "scatter", "adjust", "find_cutoff", "gumbel_argmax", "reduce_chunks", "gather"
+    names = "apply_lengths", "scatter", "adjust", "find_cutoff", "gumbel_argmax", "reduce_chunks", "gather"
+    names += ("copy_continuation",)
     assert {name: len(variants) for name, variants in kernels.items()} == dict.fromkeys(names, 1)
 
 
@@ -381,6 +385,7 @@ def test_one_case_of_every_kernel_fits_the_gpu(gpu, weights, multicast):
         on_meta._attend(queries, queries, table, flash.SEGMENT, flash.BACKENDS["flash attention"])
         experts(x[:, :1024], *TritonRouter(Routing(2, True, "sigmoid", 8, 4), torch.zeros(256))(x[:, :256]))
         TritonSampler(128_256).sample(torch.empty(1, 128_256), draws)
+        look_up(draws.history, draws.lengths, Lookup(draws.rows, draws.rows, 2, 16))
     check_resources(gpu, kernels)
     left_out = launched_kernels() - set(kernels)
     assert left_out == (set() if weights == "fp8" else {"quantize_rows"}), left_out

@@ -17,7 +17,11 @@ teardown_module = stop_processes
 
 def draw(logits, draws, real_tokens):
     given = logits.to(DEVICE, copy=True)
-    tokens = TritonSampler(real_tokens).sample(given, draws._replace(history=draws.history.to(DEVICE))).tolist()
+    tokens = (
+        TritonSampler(real_tokens)
+        .sample(given, draws._replace(history=draws.history.to(DEVICE), lengths=draws.lengths.to(DEVICE)))
+        .tolist()
+    )
     torch.testing.assert_close(given.cpu(), logits, atol=0, rtol=0, equal_nan=True)
     assert tokens == Sampler(real_tokens).sample(logits, draws).tolist()
     return tokens

@@ -33,10 +33,10 @@ def make_draws(admissions, allowed=None):
             0, 0, [], [], [], tuple(replace(admission, row=row) for row, admission in enumerate(admissions))
         )
     )
-    if allowed is None:
-        return rows.draws(np.arange(count, dtype=np.int32), history, (), b"")
-    bits = np.packbits(np.pad(allowed, ((0, 0), (0, -allowed.shape[1] % 32))), axis=1, bitorder="little")
-    return rows.draws(np.arange(count, dtype=np.int32), history, tuple(range(count)), bits.tobytes())
+    indices, masks = np.arange(count, dtype=np.int32), None
+    if allowed is not None:
+        masks = indices, np.packbits(np.pad(allowed, ((0, 0), (0, -allowed.shape[1] % 32))), axis=1, bitorder="little")
+    return rows.draws(indices, torch.from_numpy(rows.lengths), history, masks)
 
 
 def mixed_batch(rows, vocab):

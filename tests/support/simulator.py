@@ -7,6 +7,8 @@ token or early reuse changes the output, which is compared with a sequential ora
 A model may also have recurrent state. Each of a state's blocks then holds a hash of all the tokens so far, and is
 updated in place.
 
+With speculation, its drafts are the true continuation with some tokens changed.
+
 KV memory may outlive a worker. Each step in flight has then run, or not, or has left rubbish wherever it writes.
 """
 
@@ -23,12 +25,14 @@ from rayllm.errors import Reason, RequestError
 from rayllm.protocol.cache import KVPool
 from rayllm.protocol.codec import MessageDecoder, encode
 from rayllm.protocol.request import Choice, CrashRecord, Event, Request, Sampling, TokenLogprobs
+from rayllm.protocol.speculation import Proposal, Speculated, SpeculationLimits
 from rayllm.protocol.step import Masks, ModelRunnerOutput, SchedulerOutput, StateRole, ToWorker
 
 VOCAB = 32
 STOP = 0
 NAN, POISON, DECODE_POISON, LATE_POISON = range(VOCAB, VOCAB + 4)  # prompt tokens that do harm; never sampled
 LATE = 20  # the output token that LATE_POISON crashes on
+DRAFT_S = 0.0005
 SPOILED = "spoiled"  # a slot that crashes the worker which reads it
 
 
@@ -86,6 +90,16 @@ class Alternating:
             raise RequestError("the grammar gave up")
         return sum(1 << token for token in self.allowed()).to_bytes(4, "little")
 
+    def masks_after(self, drafts, mask):
+        before, masks = len(self.tokens), []
+        for token in drafts:
+            if token not in self.allowed():
+                break
+            self.advance(token)
+            masks.append(self.mask())
+        del self.tokens[before:]
+        return masks
+
 
 def oracle(request, choice, grammar, pool):
     """The choice's tokens and its prompt's scores, with no blocks, batches or steps."""
@@ -112,8 +126,11 @@ def oracle(request, choice, grammar, pool):
 
 
 class FakeWorker:
-    def __init__(self, capacity):
-        self.capacity = capacity
+    def __init__(self, capacity, guess=None):
+        """`guess` gives the drafts that follow a row's tokens."""
+        self.capacity, self.guess = capacity, guess
+        self.drafts, self.speculated = {}, set()
+        self.draft_model_computed = {}  # by row: the positions
         self.pool = ["never written"] * (capacity.pool.num_blocks * capacity.pool.block_size)
         self.host = {}
         self.rows, self.tokens, self.tables = {}, {}, {}
@@ -122,7 +139,7 @@ class FakeWorker:
 
     def successor(self):
         """A new worker on the same memory."""
-        worker = FakeWorker(self.capacity)
+        worker = FakeWorker(self.capacity, self.guess)
         worker.pool, worker.host = self.pool, self.host
         return worker
 
@@ -131,7 +148,7 @@ class FakeWorker:
         self._update_rows(step)
         size, groups = self.capacity.pool.block_size, range(len(self.capacity.pool.windows))
         slots = [block * size + offset for block, _ in step.swap_in for offset in range(size)]
-        for row, start, count in zip(step.rows, step.starts, step.counts, strict=True):
+        for row, start, count in zip(step.rows, self._starts(step), step.counts, strict=True):
             slots += [self._slot(row, group, at) for group in groups for at in range(start, start + count)]
             slots += [slot for written in self._state_writes(row, start, count).values() for slot in written]
         for slot in slots:
@@ -145,11 +162,21 @@ class FakeWorker:
             assert 0 <= admission.row < self.capacity.max_num_seqs
             self.rows[admission.row] = admission
             self.tokens[admission.row], self.tables[admission.row] = list(admission.tokens), {}
+            self.drafts[admission.row], self.draft_model_computed[admission.row] = [], set()
+            self.speculated.discard(admission.row)
             self.state_blocks[admission.row] = dict.fromkeys(StateRole, (-1, []))
         for row, role, position, blocks in step.state_blocks:
             self.state_blocks[row][role] = position, [block * self.capacity.pool.block_size for block in blocks]
         for row, blocks, group, start in step.new_blocks:
             self.tables[row] |= {(group, index): block for index, block in enumerate(blocks, start)}
+
+    def _starts(self, step):
+        self.speculated.update(row for row, count in zip(step.rows, step.drafts, strict=False) if count)
+        starts = []
+        for row, start in zip(step.rows, step.starts, strict=True):
+            starts.append(len(self.tokens[row]) - 1 if row in self.speculated else start)
+            assert starts[-1] <= start
+        return starts
 
     def execute(self, step, masks):
         self._update_rows(step)
@@ -159,32 +186,74 @@ class FakeWorker:
             self.host[slot] = self.pool[block * size : (block + 1) * size]
         for block, slot in step.swap_in:
             self.pool[block * size : (block + 1) * size] = self.host[slot]
-        spans = list(zip(step.rows, step.starts, step.counts, strict=True))
+        planned = dict(zip(step.rows, step.drafts, strict=False))
+        verified = {row: min(count, len(self.drafts[row])) for row, count in planned.items()}
+        computed = [
+            n - planned.get(row, 0) + verified.get(row, 0) for row, n in zip(step.rows, step.counts, strict=True)
+        ]
+        spans = list(zip(step.rows, self._starts(step), computed, strict=True))
         for row, start, count in spans:  # first, so that a row which reads what another overwrites shows it
             for slot in self._state_writes(row, start, count).get(StateRole.CHECKPOINT, ()):
                 self.pool[slot] = "not yet written"
         for row, start, count in spans:
+            self.tokens[row] += self.drafts[row][: verified.get(row, 0)]
+            self.drafts[row] = []
             self._compute(row, start, count)
         counts, sampled, scores, failures = [], [], [], []
         for row, start, count in spans:  # after all writes, so that rows which share a slot by mistake show it
             admission, values = self.rows[row], self._states(row, start, start + count)
-            if "nan" in values:
-                failures.append((row, "its hidden states were not finite"))
             if admission.sampling.prompt_logprobs is not None:
                 scores.append((row, tuple(map(score, values[: max(0, admission.prompt_len - 1 - start)]))))
-            counts.append(int(admission.samples and start + count == len(self.tokens[row])))
-            if counts[-1]:
-                allowed = self._allowed(row, step, masks)
-                sampled.append(choose(values[-1], admission.sampling.seed, admission.draw, start + count, allowed))
-                self.tokens[row].append(sampled[-1])
-        elapsed_s = step_s(Work.of(step))
-        return ModelRunnerOutput(step.epoch, step.step, counts, sampled, elapsed_s, (), tuple(scores), tuple(failures))
+            counts.append(0)
+            if admission.samples and start + count == len(self.tokens[row]):
+                tokens = self._sample(row, values[-1 - verified.get(row, 0) :], step, masks)
+                counts[-1], count = len(tokens), count - verified.get(row, 0) + len(tokens) - 1
+                sampled += tokens
+            if "nan" in values[:count]:
+                failures.append((row, "its hidden states were not finite"))
+            self._write_states(row, start, count)
+        work = Work.of(replace(step, counts=computed))
+        output = ModelRunnerOutput(
+            step.epoch, step.step, counts, sampled, step_s(work), (), tuple(scores), tuple(failures)
+        )
+        if not (step.drafts or step.proposals):
+            return output
+        for proposal in step.proposals:
+            self._propose(*proposal)
+        drafts = tuple((row, tuple(self.drafts[row])) for row in step.masked_rows if self.drafts[row])
+        skipped = sum(step.counts) - sum(computed)
+        return replace(output, speculated=Speculated(list(verified.values()), skipped, DRAFT_S, drafts))
+
+    def _sample(self, row, values, step, masks):
+        """`values` are the states of its last token and of each draft."""
+        admission, tokens = self.rows[row], self.tokens[row]
+        length, sampled = len(tokens) - len(values) + 1, []
+        for offset, value in enumerate(values):
+            allowed = self._allowed(row, offset, step, masks)
+            if offset and (sampled[-1] != tokens[length + offset - 1] or not allowed or value == "nan"):
+                break
+            sampled.append(choose(value, admission.sampling.seed, admission.draw, length + offset, allowed))
+        tokens[length:] = sampled
+        return sampled
+
+    def _propose(self, row, count, behind, computes):
+        length, computed = len(self.tokens[row]), self.draft_model_computed[row]
+        for group in range(len(self.capacity.pool.windows)) if count else ():
+            self._slot(row, group, length + count - 1)
+        self.drafts[row] = self.guess(self.rows[row], self.tokens[row], count)
+        if behind:
+            assert length - behind >= 0
+            assert (computes == behind) == (count > 0)
+            cached = min(computed, default=length - behind)
+            assert computed >= set(range(cached, length - behind)), "the draft model skipped a token"
+            computed -= set(range(length - 1, length + 64))
+            computed |= set(range(length - behind, length - behind + computes + max(count - 1, 0)))
 
     def _compute(self, row, start, count):
         tokens = self.tokens[row]
         assert count > 0
         assert start + count <= len(tokens)
-        decoding = count == 1 and start >= len(self.rows[row].tokens)
+        decoding = start >= len(self.rows[row].tokens)
         if POISON in tokens[start : start + count] or (decoding and DECODE_POISON in tokens):
             raise Crash
         if start <= self.rows[row].prompt_len + LATE < start + count and LATE_POISON in tokens:
@@ -200,13 +269,16 @@ class FakeWorker:
         self._recur(row, start, count)
 
     def _recur(self, row, start, count):
-        blocks, size = self.state_blocks[row], self.capacity.pool.block_size
+        blocks = self.state_blocks[row]
         _, slots = blocks[StateRole.SOURCE if blocks[StateRole.SOURCE][0] == start else StateRole.WORKING]
         recurrent = [self.pool[slot] for slot in slots] if start else [0] * self.capacity.pool.state_blocks
         if SPOILED in recurrent:
             raise Crash
         for position in range(start, start + count):
             self._recurrent[row, position] = recurrent = next_state(recurrent, self.tokens[row][position])
+
+    def _write_states(self, row, start, count):
+        blocks, size = self.state_blocks[row], self.capacity.pool.block_size
         for role, slots in self._state_writes(row, start, count).items():
             end = start + count if role is StateRole.WORKING else blocks[role][0]
             for slot, value in zip(slots, self._recurrent[row, end - 1], strict=True):
@@ -228,10 +300,11 @@ class FakeWorker:
             for at in range(start, end)
         ]
 
-    def _allowed(self, row, step, masks):
+    def _allowed(self, row, offset, step, masks):
         if row not in step.masked_rows or not masks.bits:
             return range(VOCAB)
-        place = step.masked_rows.index(row)
+        drafts = dict(zip(step.rows, step.drafts, strict=False))
+        place = offset + sum(1 + drafts.get(each, 0) for each in step.masked_rows[: step.masked_rows.index(row)])
         bits = int.from_bytes(masks.bits[4 * place : 4 * place + 4], "little")
         return [token for token in range(VOCAB) if bits >> token & 1]
 
@@ -253,7 +326,7 @@ class Client:
 
 
 class World:
-    def __init__(self, seed, capacity=None, recurrent=False):
+    def __init__(self, seed, capacity=None, recurrent=False, method=None, max_drafts=4):
         self.random = rng = random.Random(seed)
         windows = rng.choice([(None,), (None,), (None, 5, 5), (3,), (1, 9, None)])
         blocks = rng.randint(8, 24) * len(windows)
@@ -265,6 +338,9 @@ class World:
             prefix_caching=rng.random() < 0.85,
             max_step_time_s=rng.choice([0.02, 0.2]),
         )
+        if method == "draft_model" and None not in self.capacity.pool.windows:  # its layers have no window
+            pool = replace(self.capacity.pool, windows=(*windows, None), num_blocks=2 * blocks)
+            self.capacity = replace(self.capacity, pool=pool)
         if recurrent:
             pool, size = self.capacity.pool, rng.choice([1, 2, 5])
             blocks, interval = blocks + size * rng.randint(2, 6), pool.block_size * rng.choice([1, 2, 4])
@@ -275,10 +351,12 @@ class World:
         for count in (1, 8, 64):
             work = Work.of(SchedulerOutput(0, 0, [0], [0], [count]))
             self.cost.observe(work, step_s(work))
-        self.scheduler = Scheduler(self.capacity, self.cost, self.now)
+        self.limits = method and SpeculationLimits(method, max_drafts, 1 << 20, 1 << 20, 64)
+        self.acceptance = 0.8
+        self.scheduler = self._new_scheduler()
         if capacity is None and rng.random() < 0.7:  # the worst forecast there can be, so that memory runs out
             self.scheduler._lengths.expected_len = lambda sequence: min(sequence.max_len, len(sequence.tokens) + 1)
-        self.worker = FakeWorker(self.capacity)
+        self.worker = self._new_worker()
         self.to_worker, self.to_driver = deque(), deque()
         self.clients = {}
         self.crashes = self.stale_results = self.computed_tokens = 0
@@ -287,7 +365,7 @@ class World:
         self.keeps_kv = 0.8  # the chance that KV memory outlives a worker
         self.pause_s = 5  # of a restart with new workers
         self.poison_kills_replica = False
-        self._crash_records = {}
+        self._crash_records, self._continuations = {}, {}
         self._epoch_began = 0
 
     def submit(self, prompt, max_tokens, n=1, grammar=None, salt="", tenant="", priority=0, timeout_s=None, **sampling):
@@ -360,9 +438,10 @@ class World:
             self.worker.tear(step, self.random)
             self.replace_replica() if self.poison_kills_replica else self.kill_workers()
             return
-        self.computed_tokens += sum(step.counts)
-        self.now += result.elapsed_s
-        self.cost.observe(Work.of(step), result.elapsed_s)
+        work, speculated = Work.of(step), result.speculated or Speculated([], 0, 0.0)
+        self.computed_tokens += work.tokens - speculated.skipped
+        self.now += result.elapsed_s + speculated.draft_s
+        self.cost.observe(work._replace(tokens=work.tokens - speculated.skipped), result.elapsed_s)
         self.to_driver.append(result)
 
     def commit(self):
@@ -389,7 +468,7 @@ class World:
                 break
         self.to_worker.clear()
         kv_kept = rng.random() < self.keeps_kv
-        self.worker = self.worker.successor() if kv_kept else FakeWorker(self.capacity)
+        self.worker = self.worker.successor() if kv_kept else self._new_worker()
         self._restart(self.pause_s, kv_kept)
 
     def spoil_kv(self, spoiled=SPOILED):
@@ -433,7 +512,7 @@ class World:
     def replace_replica(self):
         """A new scheduler, which gets only what the ingress kept."""
         self.crashes += 1
-        self.scheduler, self.worker = Scheduler(self.capacity, self.cost, self.now), FakeWorker(self.capacity)
+        self.scheduler, self.worker = self._new_scheduler(), self._new_worker()
         self.to_worker.clear()
         self.to_driver.clear()
         self.take_over(self.open_clients())
@@ -512,6 +591,31 @@ class World:
                     siblings and client.grammar.fails_at is not None
                 )
 
+    def _new_scheduler(self):
+        scheduler = Scheduler(self.capacity, self.cost, self.now)
+        if self.limits:
+            scheduler.tuner.start(self.limits, ((Proposal(0, 1, 2, 2), DRAFT_S), (Proposal(0, 0, 64, 64), DRAFT_S)))
+            scheduler.restarted(self.capacity, self.now)
+        return scheduler
+
+    def _new_worker(self):
+        return FakeWorker(self.capacity, self._guess)
+
+    def _guess(self, admission, tokens, count):
+        """A lookup may find fewer than it was asked for."""
+        rng, prompt = self.random, tuple(tokens[: admission.prompt_len])
+        key = admission.sampling.seed, admission.draw, prompt
+        if key not in self._continuations:
+            client = next(
+                c for c in self.clients.values() if (c.request.sampling.seed, c.choice.draw, c.choice.prompt) == key
+            )
+            self._continuations[key] = oracle(client.request, client.choice, client.grammar, self.capacity.pool)[0]
+        right = self._continuations[key][len(tokens) - len(prompt) :] + [1] * count
+        found = rng.choice([count, count, rng.randint(0, count)]) if self.limits.method == "ngram" else count
+        return [
+            token if rng.random() < self.acceptance else (token + rng.choice([1, 2])) % VOCAB for token in right[:found]
+        ]
+
     def _restart(self, pause_s, kv_kept):
         self.crashes += 1
         self.scheduler.crashed(self.now)
@@ -542,7 +646,7 @@ class World:
             client.reason = output.reason
 
 
-def roomy(num_blocks=200, windows=(None,), num_host_blocks=0, state_blocks=0, **changes):
+def roomy(num_blocks=200, windows=(None,), num_host_blocks=0, state_blocks=0, method=None, **changes):
     sizes = {"max_num_seqs": 16, "max_num_batched_tokens": 16} | changes
     pool = KVPool(num_blocks, 4, windows, num_host_blocks, state_blocks, checkpoint_interval=16)
-    return World(0, Capacity(pool, vocab_size=VOCAB, **sizes))
+    return World(0, Capacity(pool, vocab_size=VOCAB, **sizes), method=method)

@@ -84,7 +84,7 @@ def test_tokens_follow_the_exact_distribution(kind, settings):
 def test_neighbouring_keys_give_independent_tokens(kind, part):
     count = 8000
     draws = make_draws([admit(Sampling(seed=2**63 - 1))] * count)
-    (draws.lengths if part == "position" else draws.settings[part])[:] = range(count)
+    (draws.lengths.numpy() if part == "position" else draws.settings[part])[:] = range(count)
     tokens = kind(5).sample(torch.zeros(count, 5), draws).numpy()
     assert_drawn_from(tokens[::2] * 5 + tokens[1::2], np.full(25, 1 / 25))
 

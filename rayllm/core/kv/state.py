@@ -99,6 +99,8 @@ class StateCacheManager(KVCacheManager):
             if state.promised and state.promised[0] <= end + self._interval:  # no regular one takes its blocks
                 if state.promised[0] <= end:
                     self._checkpoint(batch, sequence, state.promised.pop(0), lasting=True)
+            elif state.in_flight and state.in_flight[-1].position > start - sequence.num_drafts:
+                continue  # if drafts are rejected, it has yet to reach that checkpoint
             elif end >= state.latest + self._interval and (position := end - end % self.block_size) > start:
                 self._checkpoint(batch, sequence, position, position >= state.lasting[-1] + self._lasting_interval)
         for block in read:  # workers run steps in order, so any later step may overwrite them

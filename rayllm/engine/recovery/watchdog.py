@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from rayllm.core.cost import CostModel, Work
+from rayllm.protocol.speculation import Speculated
 from rayllm.protocol.step import SchedulerOutput
 from rayllm.telemetry.activity import Activity, describe_stacks
 
@@ -74,8 +75,13 @@ class Watchdog:
     def advanced(self, now: float) -> None:
         self._heard_at, self._silence = now, None
 
-    def answered(self, elapsed_s: float, now: float) -> None:
-        self._cost.observe(self._unanswered.popleft(), elapsed_s)
+    def answered(self, elapsed_s: float, now: float, speculated: Speculated | None = None) -> None:
+        work = self._unanswered.popleft()
+        if speculated:
+            tokens = work.tokens - speculated.skipped
+            work = work._replace(tokens=tokens, pairs=work.pairs * tokens // work.tokens)
+            self.worked_s += speculated.draft_s
+        self._cost.observe(work, elapsed_s)
         self.steps += 1
         self.worked_s += elapsed_s
         self.since = now

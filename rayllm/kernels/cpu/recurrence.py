@@ -16,7 +16,7 @@ from rayllm.kernels.cpu.pointers import INT32, floats_at, int32s_at, record_type
 from rayllm.kernels.cpu.vectors import broadcast, fma, lane_sum, load, load_first, sigmoid, store, store_first
 from rayllm.kernels.interface import AttentionMetadata, RecurrentInputs, RecurrentWeights
 from rayllm.kernels.recurrent import RecurrentHeads
-from rayllm.protocol.step import StateRole
+from rayllm.protocol.step import READ_ONLY, StateRole
 
 _ROLES, _WORKING, _SOURCE, _CHECKPOINT = len(StateRole), *map(int, StateRole)
 
@@ -141,6 +141,8 @@ def _recur(index: int, layer: Record, step: Record, query_starts: Pointer, ends:
     mixed, history = zeros + size, zeros + (size + width)
     for i in range(size + layer.taps * width):
         zeros[i] = 0
+    read_only = positions[_WORKING] == READ_ONLY
+    passing = stack_floats(values * size * read_only)  # its matrices from token to token
     if start:
         _move_history(layer, source, sections, history, False)
 
@@ -165,7 +167,7 @@ def _recur(index: int, layer: Record, step: Record, query_starts: Pointer, ends:
                 skip = floats_at(layer.skips)[head]
             for own in range(sharer * layer.value_size, (sharer + 1) * layer.value_size):
                 at, value = (group * values + own) * size, mixed[2 * size + own]
-                new = _locate(layer, working, at)
+                new = passing + own * size if read_only else _locate(layer, working, at)
                 old = new if token > first else _locate(layer, source, at) if start else zeros
                 y[own] = _advance_row(old, new, mixed, size, decay, strength * value, beta) + skip * value
                 if due:
@@ -178,7 +180,8 @@ def _recur(index: int, layer: Record, step: Record, query_starts: Pointer, ends:
         _normalise(layer, y, floats_at(layer.gains) + group * values, values)
         if step.beta:
             _gate(y, gate, values)
-    _move_history(layer, working, sections, history, True)
+    if not read_only:
+        _move_history(layer, working, sections, history, True)
 
 
 @cache
@@ -208,7 +211,7 @@ class CpuRecurrence:
     def __call__(self, inputs: RecurrentInputs, batch: AttentionMetadata) -> Tensor:
         assert batch.states is not None
         self._check(inputs, batch)
-        (rows, positions, blocks), out = batch.states, torch.empty(inputs.gate.shape, dtype=torch.float32)
+        (rows, positions, blocks, _), out = batch.states, torch.empty(inputs.gate.shape, dtype=torch.float32)
         strides = (0 if each is None else each.stride(0) for each in inputs)
         tables = positions.data_ptr(), blocks.data_ptr(), blocks.shape[2]
         step = np.array([(*map(_address, inputs), *strides, out.data_ptr(), *tables)], _STEP)
@@ -218,7 +221,8 @@ class CpuRecurrence:
 
     def _check(self, inputs: RecurrentInputs, batch: AttentionMetadata) -> None:
         assert batch.states is not None
-        heads, tokens, (rows, _, blocks) = self._heads, int(batch.query_starts[-1]), batch.states
+        heads, rows, blocks = self._heads, batch.states.rows, batch.states.blocks
+        tokens = max(int(batch.query_starts[-1]), len(inputs.gate))
         for each, width in zip(inputs, (heads.channels, heads.value_width, heads.values, heads.values), strict=True):
             if each is not None and (
                 each.shape != (tokens, width) or each.dtype != torch.float32 or each.stride(1) != 1

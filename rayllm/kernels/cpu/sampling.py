@@ -199,7 +199,9 @@ def _sample(
         words = int32s_at(masks[row])
         for token in range(real):
             x[token] = x[token] if words[token >> 5] >> (token & 31) & 1 else -math.inf
-    for bias in range(bias_starts[row], bias_starts[row + 1]):
+    for bias in range(
+        bias_starts[row], bias_starts[row + 1] - settings.stop_biases * (lengths[row] >= settings.min_len)
+    ):
         if 0 <= bias_ids[bias] < real:
             x[bias_ids[bias]] += bias_values[bias]
     if settings.repetition_penalty != 1 or settings.frequency_penalty or settings.presence_penalty:
@@ -260,7 +262,9 @@ class CpuSampler(Sampler):
         histories = _row_addresses(draws.history.numpy(), draws.rows)
         masks = np.where(draws.mask_indices < 0, 0, _row_addresses(draws.masks, draws.mask_indices))
         biases = draws.bias_starts, draws.bias_ids, draws.bias_values
-        self._run(0, logits, draws.settings, noise_keys(draws), histories, draws.lengths, *biases, masks, tokens)
+        lengths = draws.lengths.numpy()
+        keys = noise_keys(draws.settings, lengths) if draws.settings["temperature"].any() else lengths  # never read
+        self._run(0, logits, draws.settings, keys, histories, lengths, *biases, masks, tokens)
         return torch.from_numpy(tokens)
 
     def score(self, logits: Tensor, tokens: Tensor, top: int) -> Scores:

@@ -91,4 +91,5 @@ def convolve(
             STRIDE, CHANNELS, TAPS, OFFSET, PAGE,
         )  # fmt: skip
         tl.debug_barrier()  # the source is mostly the working state, where one thread writes what another reads
-        tl.store(locate(pages, blocks + working, index, whole, PAGE), at_end, whole)
+        if working >= 0:
+            tl.store(locate(pages, blocks + working, index, whole, PAGE), at_end, whole)

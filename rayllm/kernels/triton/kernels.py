@@ -9,8 +9,10 @@ import shutil
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+import numpy as np
 import torch
 import triton
+from numpy.typing import NDArray
 from torch import Tensor
 
 from rayllm.errors import ConfigError
@@ -32,6 +34,7 @@ from rayllm.kernels.interface import (
 )
 from rayllm.kernels.latent import Indexer, IndexHeads, LatentAttention, LatentHeads
 from rayllm.kernels.moe import Routing
+from rayllm.kernels.ngram import Lookup
 from rayllm.kernels.quantized import Weight
 from rayllm.kernels.recurrent import RecurrentHeads
 from rayllm.kernels.triton.attention import TritonAttention
@@ -40,6 +43,7 @@ from rayllm.kernels.triton.indexer import TritonIndexer
 from rayllm.kernels.triton.inputs import gather_inputs
 from rayllm.kernels.triton.latent import TritonLatentAttention
 from rayllm.kernels.triton.linear import TritonLinear, activate
+from rayllm.kernels.triton.ngram import look_up
 from rayllm.kernels.triton.norm import TritonNorm, TritonSliceNorm
 from rayllm.kernels.triton.quantized import PackedWeights, TritonQuantizedLinear
 from rayllm.kernels.triton.recurrence import TritonRecurrence
@@ -138,6 +142,10 @@ class TritonKernels(Kernels):
 
     def sampler(self, real_tokens: int) -> TritonSampler:
         return TritonSampler(real_tokens)
+
+    def look_up(self, tokens: Tensor, lengths: Tensor, lookup: Lookup) -> NDArray[np.int32]:
+        look_up(tokens, lengths, lookup)
+        return lookup.counts  # what it found is known only to the device
 
     def capture(self, forward: Forward, largest: StepShape, progress: Callable[[int, int], None]) -> Forward:
         return forward if self.synchronizing else Graphs(forward, largest, progress)

@@ -5,22 +5,45 @@ import numpy as np
 import triton
 import triton.language as tl
 
-from rayllm.kernels.sampling import LARGEST_LOGIT
+from rayllm.kernels.sampling import LARGEST_LOGIT, SPLITMIX
 
 # The sampling parameters of each row of logits. Every field is one 32-bit word. `slot` is its row of `marks`, or -1.
 _INTEGERS = ["key_low", "key_high", "top_k", "mask", "slot", "history", "prompt_len", "length", "bias_from", "bias_to"]
+_INTEGERS += ["min_len", "stop_biases"]
 _FLOATS = ["inv_temp", "top_p", "cutoff", "presence_penalty", "frequency_penalty", "repetition_penalty"]
 ROW = np.dtype([*((name, np.int32) for name in _INTEGERS), *((name, np.float32) for name in _FLOATS)])
 
 WORDS = tl.constexpr(ROW.itemsize // 4)
 KEY_LOW, KEY_HIGH, TOP_K, MASK, SLOT, HISTORY, PROMPT_LEN, LENGTH, BIAS_FROM, BIAS_TO = map(tl.constexpr, range(10))
-INV_TEMP, TOP_P, CUTOFF, PRESENCE, FREQUENCY, REPETITION = map(tl.constexpr, range(10, 16))
+MIN_LEN, STOP_BIASES, INV_TEMP, TOP_P, CUTOFF, PRESENCE, FREQUENCY, REPETITION = map(tl.constexpr, range(10, 18))
+_INCREMENT, _FIRST_MIXER, _SECOND_MIXER = map(tl.constexpr, SPLITMIX)
 _LARGEST = tl.constexpr(LARGEST_LOGIT)
 
 
 @triton.jit
 def read_float(word: tl.tensor) -> tl.tensor:
     return tl.load(word).to(tl.float32, bitcast=True)
+
+
+@triton.jit(do_not_specialize=["count"])
+def apply_lengths(rows: tl.tensor, lengths: tl.tensor, count: tl.tensor, LANES: tl.constexpr) -> None:
+    """Finish what depends on a row's length, which only the device may know. `length` was 1 if it has penalties."""
+    indices = tl.program_id(0) * LANES + tl.arange(0, LANES)
+    row, real = rows + indices * WORDS, indices < count
+    length = tl.load(lengths + indices, real, 0)
+    low, high = tl.load(row + KEY_LOW, real, 0), tl.load(row + KEY_HIGH, real, 0)
+    key = high.to(tl.uint64) << 32 | low.to(tl.uint32, bitcast=True).to(tl.uint64)
+    key = (key ^ length.to(tl.uint64)) + _INCREMENT
+    key = (key ^ (key >> 30)) * _FIRST_MIXER
+    key = (key ^ (key >> 27)) * _SECOND_MIXER
+    key ^= key >> 31
+    penalised, bias_to = tl.load(row + LENGTH, real, 0), tl.load(row + BIAS_TO, real, 0)
+    lifted = tl.load(row + STOP_BIASES, real & (length >= tl.load(row + MIN_LEN, real, 0)), 0)
+    tl.debug_barrier()  # every warp has read the old words
+    tl.store(row + KEY_LOW, key.to(tl.int32), real)
+    tl.store(row + KEY_HIGH, (key >> 32).to(tl.int32), real)
+    tl.store(row + LENGTH, penalised * length, real)
+    tl.store(row + BIAS_TO, bias_to - lifted, real)
 
 
 @triton.jit(do_not_specialize=["history_width"])

@@ -12,7 +12,7 @@ import triton.language as tl
 from numpy.typing import NDArray
 from torch import Tensor
 
-from rayllm.kernels.sampling import BELOW_ONE, MIXERS, NOT_FINITE, RULED_OUT, Draws, Sampler, noise_keys
+from rayllm.kernels.sampling import BELOW_ONE, MIXERS, NOT_FINITE, RULED_OUT, SETTINGS, Draws, Sampler, noise_keys
 from rayllm.kernels.transfer import upload
 from rayllm.kernels.triton.logits import (
     CUTOFF,
@@ -24,6 +24,7 @@ from rayllm.kernels.triton.logits import (
     TOP_P,
     WORDS,
     adjust,
+    apply_lengths,
     read_float,
     scatter,
 )
@@ -194,6 +195,7 @@ def _sample(logits: Tensor, draws: Draws, real_tokens: int) -> Tensor:
     rows, masks, bias_ids, bias_values = upload(
         logits.device, table.view(np.int32), words, draws.bias_ids, draws.bias_values
     )
+    apply_lengths[(-(-count // 128),)](rows, draws.lengths, count, 128, **options(4))
     adjusted = logits.new_empty((count, width), dtype=torch.float32)
     maxima, scores = adjusted.new_empty((count, chunks)), adjusted.new_empty((count, chunks))
     best_ids, tokens = rows.new_empty((count, chunks)), rows.new_empty(count)
@@ -217,15 +219,15 @@ def _sample(logits: Tensor, draws: Draws, real_tokens: int) -> Tensor:
 
 def _pack_parameters(draws: Draws) -> NDArray[np.void]:
     settings, table = draws.settings, np.zeros(len(draws.settings), ROW)
-    for name in ("prompt_len", "top_k", "top_p", "presence_penalty", "frequency_penalty", "repetition_penalty"):
+    for name in {*ROW.names} & {*SETTINGS.names}:  # type: ignore[misc]
         table[name] = settings[name]
-    table["key_low"], table["key_high"] = noise_keys(draws).view(np.int32).T
+    table["key_low"], table["key_high"] = noise_keys(settings).view(np.int32).T
     table["mask"], table["history"] = draws.mask_indices, draws.rows
     table["bias_from"], table["bias_to"] = draws.bias_starts[:-1], draws.bias_starts[1:]
     penalised = (
         (table["repetition_penalty"] != 1) | (table["frequency_penalty"] != 0) | (table["presence_penalty"] != 0)
     )
-    table["length"] = np.where(penalised, draws.lengths, 0)
+    table["length"] = penalised
     scattered = penalised | (table["bias_from"] < table["bias_to"])
     table["slot"] = np.where(scattered, scattered.cumsum() - 1, -1)
     with np.errstate(divide="ignore"):

@@ -128,7 +128,8 @@ def scan_token(
         result = tl.sum(matrix * query, 1, keep_dims=True) * _inverse_length(query) * KEY_SIZE**-0.5
     tl.store(out + token * (VALUES * VALUE_SIZE) + columns, result, held)
     tl.debug_barrier()  # in a small tile, several threads read the value that one writes
-    tl.store(_locate_rows(pages, blocks + working, columns, dims, held, KEY_SIZE, PAGE), matrix, real)
+    if working >= 0:
+        tl.store(_locate_rows(pages, blocks + working, columns, dims, held, KEY_SIZE, PAGE), matrix, real)
     if due > 0:
         tl.store(_locate_rows(pages, blocks + checkpoint, columns, dims, held, KEY_SIZE, PAGE), matrix, real)
 
@@ -227,5 +228,7 @@ def scan_chunks(
                         result *= _inverse_length(query) * KEY_SIZE**-0.5
                     tl.store(out + token * width + (lanes[:, None] * width + columns), result, value_mask)
                     matrix = matrix * tl.exp(whole) + _dot(tl.trans(key), update * tl.exp(whole - totals)[:, None])
-                target = blocks + tl.where(part == 0, checkpoint, working)
-                tl.store(_locate_rows(pages, target, columns, dims[:, None], held, KEY_SIZE, PAGE), matrix, real)
+                target = tl.where(part == 0, checkpoint, working)
+                if target >= 0:
+                    written = _locate_rows(pages, blocks + target, columns, dims[:, None], held, KEY_SIZE, PAGE)
+                    tl.store(written, matrix, real)

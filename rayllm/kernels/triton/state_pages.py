@@ -4,12 +4,13 @@
 import triton
 import triton.language as tl
 
-from rayllm.protocol.step import StateRole
+from rayllm.protocol.step import READ_ONLY, StateRole
 
 _ROLES = tl.constexpr(len(StateRole))
 _WORKING = tl.constexpr(int(StateRole.WORKING))
 _SOURCE = tl.constexpr(int(StateRole.SOURCE))
 _CHECKPOINT = tl.constexpr(int(StateRole.CHECKPOINT))
+_READ_ONLY = tl.constexpr(READ_ONLY)
 
 
 @triton.jit
@@ -24,7 +25,7 @@ def find_state(
     """For a sequence with `count` tokens in this step.
 
     Returns its first position; where in the block table its source, its working state and its checkpoint begin; and
-    after how many of these tokens the checkpoint is due, or 0.
+    after how many of these tokens the checkpoint is due, or 0. A working state that is not to be written begins at -1.
     """
     first_role, start = tl.load(rows + sequence) * _ROLES, tl.load(context_lens + sequence) - count
     source = tl.where(tl.load(positions + first_role + _SOURCE) == start, _SOURCE, _WORKING)
@@ -32,7 +33,7 @@ def find_state(
     return (
         start,
         (first_role + source) * PAGES,
-        (first_role + _WORKING) * PAGES,
+        tl.where(tl.load(positions + first_role + _WORKING) == _READ_ONLY, -1, (first_role + _WORKING) * PAGES),
         (first_role + _CHECKPOINT) * PAGES,
         tl.where((due > 0) & (due <= count), due, 0),
     )

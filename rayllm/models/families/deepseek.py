@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from rayllm.kernels.moe import Routing
 from rayllm.models.architecture import Architecture, Stacked, WeightNames
+from rayllm.models.drafters.layouts import with_mtp
 from rayllm.models.families import llama, multimodal
 from rayllm.models.families.hf_config import HFConfig
 from rayllm.models.families.rope import read_rotary
@@ -35,6 +36,7 @@ _NAMES = llama.names(
     shared_out=(_MLP + "shared_experts.down_proj",),
 )
 _STACKED = {"expert_in": Stacked(_MLP + "experts.gate_up_proj"), "expert_out": Stacked(_MLP + "experts.down_proj")}
+_MTP_NAMES = {"embedding_norm": "enorm", "state_norm": "hnorm", "fuse": "eh_proj", "norm": "shared_head.norm"}
 _BIASED = ("query_down", "kv_down", "attention_out")
 _SPARSE_LAYER_TYPES = ("deepseek_sparse_attention", "indexed_attention")  # transformers has renamed it
 
@@ -137,7 +139,7 @@ def _read(config: HFConfig, mixers: tuple[LatentAttention, ...]) -> Architecture
     kinds = config.strings("mlp_layer_types") or ["dense" if i < dense else "sparse" for i in range(len(mixers))]
     if len(kinds) != len(mixers):
         config.malformed("mlp_layer_types", f"a list of {len(mixers)} names")
-    return replace(
+    model = replace(
         model,
         mixers=mixers,
         mlps=tuple(config.choose("MLP type", kind, options) for kind in kinds),
@@ -145,6 +147,14 @@ def _read(config: HFConfig, mixers: tuple[LatentAttention, ...]) -> Architecture
         biased=frozenset(["index_key_norm", *(_BIASED if config.flag("attention_bias", False) else ())]),
         overflows_float16=True,
     )
+    layer = f"model.layers.{len(mixers)}."
+    outer = {key: layer + name for key, name in _MTP_NAMES.items()}
+    with_head = with_mtp(model, (mixers[0], options["sparse"]), "model.layers.", outer, number=len(mixers))
+    return with_head if _count_mtp_layers(config) else model
+
+
+def _count_mtp_layers(config: HFConfig) -> int:
+    return config.count("num_nextn_predict_layers", config.count("num_mtp_layers", 1, least=0), least=0)
 
 
 def _read_moe(config: HFConfig) -> MoE:
@@ -155,8 +165,7 @@ def _read_moe(config: HFConfig) -> MoE:
 
 
 def _read_names(config: HFConfig, mixers: tuple[LatentAttention, ...]) -> WeightNames:
-    """The layers for multi-token prediction follow the last one. They only draft tokens, so they are left out."""
-    drafting = config.count("num_nextn_predict_layers", config.count("num_mtp_layers", 1, least=0), least=0)
-    unused = tuple(f"layers.{len(mixers) + layer}." for layer in range(drafting))
+    """The layers for multi-token prediction follow the last one. They are no part of the model itself."""
+    unused = tuple(f"layers.{len(mixers) + layer}." for layer in range(_count_mtp_layers(config)))
     direct = {} if mixers[0].query_rank else {"query_up": (_ATTENTION + "q_proj",)}
     return _Names({**_NAMES.modules, **direct}, _NAMES.prefixes, _NAMES.ignored, unused, stacked=_STACKED)

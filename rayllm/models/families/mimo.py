@@ -1,14 +1,21 @@
-"""Xiaomi's MiMo, which is Qwen2, and MiMo-V2-Flash. The extra layers with which they draft tokens are not loaded."""
+"""Xiaomi's MiMo, which is Qwen2, and MiMo-V2-Flash."""
 
 from dataclasses import replace
 
 from rayllm.models.architecture import Architecture
+from rayllm.models.drafters.layouts import with_mtp
 from rayllm.models.families import deepseek, llama, qwen
 from rayllm.models.families.hf_config import HFConfig
 from rayllm.models.parts.attention import Attention
 from rayllm.models.parts.mlp import DenseMlp, MoE
 
 _LAYER = "model.layers.{}."
+_MTP_NAMES = {
+    "embedding_norm": "token_layernorm",
+    "state_norm": "hidden_layernorm",
+    "fuse": "input_proj",
+    "norm": "final_layernorm",
+}
 _V2_NAMES = llama.names(
     sinks=(_LAYER + "self_attn.attention_sink_bias",),
     router=(_LAYER + "mlp.gate",),
@@ -30,7 +37,10 @@ _V2_DEFAULTS = {
 def read(config: HFConfig) -> Architecture:
     config.require("attention_bias", True)
     model = qwen.read_2(config)
-    return replace(model, names=replace(model.names, unused=("mtp_layers.",)))
+    model = replace(model, names=replace(model.names, unused=("mtp_layers.",)))
+    outer = {key: f"model.mtp_layers.0.{name}" for key, name in _MTP_NAMES.items()}
+    with_head = with_mtp(model, (model.mixers[0], model.mlps[0]), "model.mtp_layers.", outer, state_first=True)
+    return with_head if config.count("num_nextn_predict_layers", 0, least=0) else model
 
 
 def read_v2(config: HFConfig) -> Architecture:

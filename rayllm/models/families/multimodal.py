@@ -30,7 +30,8 @@ def text_model(read: Reader) -> Reader:
 
     def read_multimodal(config: HFConfig) -> Architecture:
         model = read(text_config(config))
-        return replace(model, names=text_names(model.names))
+        mtp = model.mtp and replace(model.mtp, names=text_names(model.mtp.names))
+        return replace(model, names=text_names(model.names), mtp=mtp)
 
     return read_multimodal
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from rayllm.kernels.recurrent import RecurrentHeads
 from rayllm.models.architecture import Architecture, Stacked, WeightNames
+from rayllm.models.drafters.layouts import with_mtp
 from rayllm.models.families import llama, multimodal
 from rayllm.models.families.hf_config import HFConfig
 from rayllm.models.parts.attention import Attention
@@ -12,6 +13,12 @@ from rayllm.models.parts.recurrent import GatedDelta
 
 _DELTA = "model.layers.{}.linear_attn."
 _MLP = "model.layers.{}.mlp."
+_MTP_NAMES = {
+    "embedding_norm": "mtp.pre_fc_norm_embedding",
+    "state_norm": "mtp.pre_fc_norm_hidden",
+    "fuse": "mtp.fc",
+    "norm": "mtp.norm",
+}
 _DEFAULTS = {
     "max_position_embeddings": 32768,
     "head_dim": 256,
@@ -31,21 +38,22 @@ def read_next(config: HFConfig) -> Architecture:
     if not isinstance(dense, list):
         config.malformed("mlp_only_layers", "a list of layers' numbers")
     if not config.count("num_experts", least=0):
-        return model
+        return _with_mtp(model)
     moe = _read_moe(config.with_defaults(num_experts_per_tok=10), config.flag("norm_topk_prob", True))
     mlps = tuple(mlp if layer in dense or (layer + 1) % step else moe for layer, mlp in enumerate(model.mlps))
-    return replace(model, mlps=mlps)
+    return _with_mtp(replace(model, mlps=mlps))
 
 
 def read_35(config: HFConfig) -> Architecture:
-    return _read(config.with_defaults(num_key_value_heads=4), _names(["qkv", "qkv", "qkv", "z"], ["b", "a"]))
+    names = _names(["qkv", "qkv", "qkv", "z"], ["b", "a"])
+    return _with_mtp(_read(config.with_defaults(num_key_value_heads=4), names))
 
 
 def read_35_moe(config: HFConfig) -> Architecture:
     config = config.with_defaults(num_key_value_heads=2, num_experts=256, num_experts_per_tok=8)
     config.require("mlp_only_layers", [])
     model = read_35(config.with_overrides({"intermediate_size": 1}))  # no layer has a dense MLP
-    return replace(model, mlps=(_read_moe(config, renormalize=True),) * model.num_layers)
+    return _with_mtp(replace(model, mlps=(_read_moe(config, renormalize=True),) * model.num_layers))
 
 
 read_35_multimodal = multimodal.text_model(read_35)
@@ -78,6 +86,12 @@ def _read(config: HFConfig, names: WeightNames, by_group: bool = False) -> Archi
     }
     mixers = tuple(config.choose("layer type", name, options) for name in types)
     return replace(model, names=names, mixers=mixers, norm_offset=1.0)
+
+
+def _with_mtp(model: Architecture) -> Architecture:
+    """Qwen3-Next's config does not say that it has one, so only the tensors can tell that it has none."""
+    attention = next(mixer for mixer in model.mixers if isinstance(mixer, Attention))
+    return with_mtp(model, (attention, model.mlps[-1]), "mtp.layers.", _MTP_NAMES)
 
 
 def _read_moe(config: HFConfig, renormalize: bool) -> MoE:

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from rayllm.checkpoint import metadata_folder, read_json, with_hf_overrides
 from rayllm.config import ModelConfig
 from rayllm.errors import ConfigError
 from rayllm.models.architecture import Architecture
+from rayllm.models.drafters.registry import with_drafter
 from rayllm.models.families import (
     deepseek,
     gemma,
@@ -25,7 +25,7 @@ from rayllm.models.families import (
     vision_language,
 )
 from rayllm.models.families.hf_config import HFConfig
-from rayllm.models.families.shapes import built_in_config
+from rayllm.models.families.shapes import built_in_shape
 from rayllm.models.layout import Layout
 from rayllm.models.quant.schemes import check_kv_cache_scheme, read_quantization
 from rayllm.models.quant.side_files import with_side_file
@@ -101,13 +101,7 @@ def read_architecture(config: ModelConfig, values: Mapping[str, Any] | None = No
             f"{whole.num_heads} attention heads, and each rank needs one. Set it to at most {most_ranks}, "
             "and use `num_replicas` for more devices."
         )
-    return architecture
-
-
-def built_in_shape(config: ModelConfig) -> dict[str, Any] | None:
-    """With random weights, a well-known model needs no files at all."""
-    wanted = config.load_format == "dummy" and not Path(config.model).expanduser().is_dir()
-    return built_in_config(config.model) if wanted else None
+    return with_drafter(config, architecture, read_architecture)
 
 
 def _read(hf_config: HFConfig, model_impl: str) -> Architecture:

@@ -1,6 +1,9 @@
 """The config.json of the gated Llamas, so that they can be planned or timed with no licence and no network."""
 
+from pathlib import Path
 from typing import Any
+
+from rayllm.config import ModelConfig
 
 
 def _llama3(layers: int, hidden: int, heads: int, mlp: int, rope_factor: float, tied: bool) -> dict[str, Any]:
@@ -45,3 +48,9 @@ def built_in_config(model: str) -> dict[str, Any] | None:
     owner, _, name = model.lower().partition("/")
     size = _SIZES.get(name.removeprefix("meta-").removesuffix("-instruct"))
     return _llama3(*size) if size and owner == "meta-llama" else None
+
+
+def built_in_shape(config: ModelConfig) -> dict[str, Any] | None:
+    """With random weights, a well-known model needs no files at all."""
+    wanted = config.load_format == "dummy" and not Path(config.model).expanduser().is_dir()
+    return built_in_config(config.model) if wanted else None

@@ -17,6 +17,7 @@ from rayllm.models.architecture import WeightNames
 from rayllm.retry import is_passing_disk_error, read_with_retries
 
 FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+INTEGERS = {"I32": torch.int32, "I64": torch.int64}
 _MAPPED_BYTES = 16 << 20  # pages that were read count towards this process until their file is closed
 _MAPPED_BYTES_A_TENSOR = 8 << 10  # each opening parses the header, where an MoE model may list 70,000 tensors
 

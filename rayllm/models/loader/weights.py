@@ -9,7 +9,7 @@ from rayllm.kernels.quantized import Weight
 from rayllm.models.layout import Layout, ShardedWeight
 from rayllm.models.loader import kv_scales
 from rayllm.models.loader.stacked import unstack
-from rayllm.models.loader.tensors import FLOATS, Expected, Tensors
+from rayllm.models.loader.tensors import FLOATS, INTEGERS, Expected, Tensors
 from rayllm.models.quant import packings
 from rayllm.models.quant.formats import Encoding
 from rayllm.parallel.shard import Dim
@@ -28,14 +28,12 @@ class Weights:
         ignored = self._names.ignored + (packings.UNNEEDED if self.quantized else ())
         self._model, self._tensors = model, Tensors(model, files, self._names, ignored, kv_scales.ENDINGS)
         unstack(self._tensors, layout)
-        head, embedding = (f"{layout.outer[key].names[0]}.weight" for key in ("head", "embedding"))
-        if layout.architecture.tied and head in self._tensors and embedding not in self._tensors:
-            self._tensors.rename(head, embedding)  # a tied pair is saved once, and AutoAWQ keeps the head's name
-        self.has_head = head in self._tensors or bool(self._encoding(layout.outer["head"], *layout.outer["head"].names))
+        self.has_head = layout.architecture.draft_head is None and self._find_head(layout)
         self._check(layout)
         # The tensors know their type better than config.json does. Norms are often kept wider than the rest.
-        linear = next(each.slices[0].name + each.spec.suffix for each in layout.layers[0].values() if each.spec.linear)
-        self.dtype = FLOATS[self._tensors[embedding if self.quantized else linear].dtype]
+        linear = next(each for each in layout.layers[0].values() if each.spec.linear)
+        typical = layout.outer["norm" if layout.architecture.draft_head else "embedding"] if self.quantized else linear
+        self.dtype = FLOATS[self._tensors[typical.slices[0].name + typical.spec.suffix].dtype]
 
     def read(self, weight: ShardedWeight, dtype: torch.dtype) -> tuple[Weight, Tensor | None]:
         """The weight, as [out, in], and its bias. Both are copies."""
@@ -55,6 +53,12 @@ class Weights:
     def kv_scales(self, qkv: ShardedWeight, kv_heads: Dim) -> Tensor | None:
         """Those of the attention module that holds `qkv`."""
         return kv_scales.read_kv_scales(self._model, self._tensors, qkv.slices[0].name.rpartition(".")[0], kv_heads)
+
+    def _find_head(self, layout: Layout) -> bool:
+        head, embedding = (f"{layout.outer[key].names[0]}.weight" for key in ("head", "embedding"))
+        if layout.architecture.tied and head in self._tensors and embedding not in self._tensors:
+            self._tensors.rename(head, embedding)  # a tied pair is saved once, and AutoAWQ keeps the head's name
+        return head in self._tensors or bool(self._encoding(layout.outer["head"], *layout.outer["head"].names))
 
     def _encoding(self, weight: ShardedWeight, name: str) -> Encoding | None:
         if self._quantization is None or not weight.spec.linear:
@@ -81,7 +85,11 @@ class Weights:
                 if encoding:
                     expected |= packings.expected_tensors(self._tensors, each, encoding)
                 else:
-                    expected[each.name + weight.spec.suffix] = Expected(each.shape[:: -1 if weight.transposed else 1])
+                    shape, dtypes = (
+                        each.shape[:: -1 if weight.transposed else 1],
+                        INTEGERS if weight.spec.integer else FLOATS,
+                    )
+                    expected[each.name + weight.spec.suffix] = Expected(shape, tuple(dtypes))
                 bias = f"{each.name}.bias"
                 if not weight.biased and encoding and bias in self._tensors:
                     zero_biases.append(bias)  # older AutoGPTQ gave every linear layer one

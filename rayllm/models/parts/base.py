@@ -25,6 +25,7 @@ class WeightSpec:
     active: int = 1  # the copies that one token uses
     optional: bool = False  # only the families that name it have it
     suffix: str = ".weight"  # empty for a bare parameter
+    integer: bool = False  # it is stored as whole numbers, below 2**24
 
 
 @dataclass(frozen=True, slots=True)

@@ -17,7 +17,7 @@ from rayllm.protocol.cache import StateSpec
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from rayllm.kernels.interface import RecurrentInputs
+    from rayllm.kernels.interface import AttentionMetadata, RecurrentInputs
     from rayllm.layers.block import Mixer, MixerForward, RotaryTables
     from rayllm.models.loader.parts import PartLoader
 
@@ -134,6 +134,13 @@ def _load(
 
     def bind(pages: Tensor, tables: RotaryTables) -> MixerForward:
         recur = kernels.recurrence(heads, weights, eps, pages)
-        return lambda x, metadata: out(recur(project(x), metadata))
+
+        def forward(x: Tensor, metadata: AttentionMetadata) -> Tensor:
+            inputs = project(x)
+            if metadata.states and metadata.states.keep:
+                metadata.states.keep(recur, inputs)
+            return out(recur(inputs, metadata))
+
+        return forward
 
     return bind

@@ -7,8 +7,9 @@ from typing import Any
 
 import yaml
 
-from rayllm.config import CURLY_QUOTED, ModelConfig, ServiceConfig
+from rayllm.config import ModelConfig, ServiceConfig
 from rayllm.errors import ConfigError
+from rayllm.setting_parser import CURLY_QUOTED
 
 _NAMES = (
     "model",

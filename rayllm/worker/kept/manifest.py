@@ -12,7 +12,7 @@ import torch
 
 from rayllm.checkpoint import metadata_folder, read_json
 from rayllm.config import ModelConfig
-from rayllm.models.families.registry import built_in_shape
+from rayllm.models.families.shapes import built_in_shape
 from rayllm.protocol.cache import KVPool
 from rayllm.protocol.codec import MessageDecoder, encode
 

@@ -1,0 +1,1 @@
+"""The driver's half of speculative decoding: how long each draft is, and what follows from its acceptance."""

@@ -1,0 +1,1 @@
+"""Models that draft tokens for another: their published layouts, and the trained heads' forward passes."""
