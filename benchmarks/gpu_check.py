@@ -21,7 +21,7 @@ import triton
 ROOT = Path(__file__).parents[1]
 ON_GPU = torch.cuda.is_available()
 # The tests run side by side, since most of their time is compiling. The benchmarks then have the GPU in turn.
-TESTS_S, BENCHMARK_S, TOTAL_S = (240, 180, 900) if ON_GPU else (1500, 600, 3000)
+TESTS_S, BENCHMARK_S, TOTAL_S = (240, 180, 1400) if ON_GPU else (1500, 600, 3000)
 
 TESTS = {
     "preflight": ["tests/startup/test_preflight.py", "-m", "not exhaustive"],
@@ -39,6 +39,8 @@ TESTS = {
     "vendor": ["tests/kernels/test_triton_vendor.py"],
     "graphs": ["tests/gpu/test_steps.py", "-k", "not every_kind"],
     "steps": ["tests/gpu/test_steps.py", "-k", "every_kind"],
+    "speculation": ["tests/gpu/test_speculation.py", "-k", "not (eagle3 or mtp)"],
+    "speculation-heads": ["tests/gpu/test_speculation.py", "-k", "eagle3 or mtp"],
     "ranks": ["tests/gpu/test_ranks.py", "-k", "not killed and not own_gpus and not fused"],
     "all-reduce": ["tests/gpu/test_collectives.py", "-k", "same_bits or two_ranks"],
     "all-reduce-faults": ["tests/gpu/test_collectives.py", "-k", "not (same_bits or two_ranks or own_gpus)"],
@@ -68,6 +70,7 @@ BENCHMARKS = {
     "attention-speed": ["benchmarks.gpu_attention"],
     "vendor-choices": ["benchmarks.gpu_vendor"],
     "70b-rank": ["benchmarks.gpu_engine", "70b-rank"],
+    **{f"{each}-speed": ["benchmarks.gpu_speculation", each] for each in ("ngram", "draft_model", "eagle3")},
 }
 
 

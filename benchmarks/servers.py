@@ -1,9 +1,12 @@
-"""rayllm and its peer, each at its default settings on SmolLM2-135M-Instruct, one at a time."""
+"""rayllm and its peer, one at a time. Unless told otherwise: SmolLM2-135M-Instruct, and no speculation."""
 
 import os
+from contextlib import contextmanager
 from pathlib import Path
 
 from tests.support.server import SMOL, Server, free_port, start_server
+
+OFF = {"num_speculative_tokens": 0}
 
 
 def add_peer_options(parser):
@@ -11,15 +14,26 @@ def add_peer_options(parser):
     parser.add_argument("--gguf", help="the same model as an F16 GGUF file")
 
 
+@contextmanager
+def rayllm(model=SMOL, **settings):
+    with start_server([{"model": model, "served_model_name": "smol", "speculative_config": OFF} | settings]) as server:
+        yield server.url
+
+
+@contextmanager
+def llama_cpp(llama_server, gguf, *flags):
+    if not all(path and Path(path).is_file() for path in (llama_server, gguf)):
+        raise SystemExit(f"--llama-server and the GGUF must both be files, but are {llama_server!r} and {gguf!r}.")
+    port, threads = free_port(), len(os.sched_getaffinity(0))
+    with Server([llama_server, "-m", gguf, "--port", str(port), "-t", str(threads), *flags], port) as server:
+        server.wait_ready()
+        yield server.url
+
+
 def servers(llama_server, gguf, quantization=None):
     """Yields each server's name and URL while it is the only one running."""
-    if llama_server and not all(path and Path(path).is_file() for path in (llama_server, gguf)):
-        raise SystemExit(f"--llama-server and the GGUF must both be files, but are {llama_server!r} and {gguf!r}.")
-    with start_server([{"model": SMOL, "served_model_name": "smol", "quantization": quantization}]) as server:
-        yield "rayllm", server.url
+    with rayllm(quantization=quantization) as url:
+        yield "rayllm", url
     if llama_server:
-        port, threads = free_port(), len(os.sched_getaffinity(0))
-        sizes = ["-t", str(threads), "-np", "16", "-c", "73728"]
-        with Server([llama_server, "-m", gguf, "--port", str(port), *sizes], port) as server:
-            server.wait_ready()
-            yield "llama.cpp", server.url
+        with llama_cpp(llama_server, gguf, "-np", "16", "-c", "73728") as url:
+            yield "llama.cpp", url

@@ -44,6 +44,7 @@ _PLANNED = (  # the settings that change a plan
     "max_step_time_s",
     "standby_workers",
     "enable_prefix_caching",
+    "speculative_config",
     "swap_space",
 )
 _RATES = "from 0.001 to 1000000", lambda rate: 1e-3 <= rate <= 1e6
@@ -114,6 +115,9 @@ def plan(
     request_rate: Annotated[
         str | None, typer.Option(metavar="N", help="Requests a second to sustain. It sets the default of --gpus.")
     ] = None,
+    acceptance_rate: Annotated[
+        str, typer.Option(metavar="SHARE", help="With --speculative-config: the chance that a draft token is right.")
+    ] = "0.7",
     json: Annotated[bool, typer.Option("--json", help="Print the plan as JSON.")] = False,
     write: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the plan as a Serve config.")] = None,
     force: Annotated[bool, typer.Option("--force", help="Let --write replace a file.")] = False,
@@ -143,6 +147,7 @@ def plan(
             count_flag("--output-len", output_len),
             number("--shared-prefix", shared_prefix, "from 0 to 1", lambda share: 0 <= share <= 1),
             None if request_rate is None else number("--request-rate", request_rate, *_RATES),
+            number("--acceptance-rate", acceptance_rate, "from 0 to 1", lambda share: 0 <= share <= 1),
         )
         if gpu is None and gpus:
             raise ConfigError("--gpus needs --gpu, to say which card, such as `--gpu H200`.")

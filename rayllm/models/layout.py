@@ -81,7 +81,7 @@ class Layout:
         ]
         head, drafter = architecture.draft_head, architecture.drafter
         self.outer = self._named(head.declare(hidden, shard) if head else outer)  # the weights that belong to no layer
-        self.drafter = drafter and Layout(drafter, shard)
+        self.drafter: Layout | None = Layout(drafter, shard) if drafter else None
 
     def weights(self) -> Iterator[ShardedWeight]:
         """The first copy of each weight, which stands for them all. A tied head is the embedding, and is left out."""

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from rayllm.config import ModelConfig
 from rayllm.models.architecture import Architecture
+from rayllm.models.drafters.layouts import Mtp
 from rayllm.models.layout import Layout
 from rayllm.models.quant.formats import Quantization
 from rayllm.planner.cards import Card
@@ -23,7 +24,10 @@ class Precision:
     quantization: Quantization | None
 
     def applied(self, model: Architecture) -> Architecture:
-        return replace(model, quantization=self.quantization)
+        drafter = model.drafter
+        if drafter and isinstance(drafter.draft_head, Mtp):  # which is in the same checkpoint
+            drafter = replace(drafter, quantization=self.quantization)
+        return replace(model, quantization=self.quantization, drafter=drafter)
 
     @property
     def weight_format(self) -> str:
@@ -90,4 +94,6 @@ def _activation_bytes(config: ModelConfig, layout: Layout) -> int:
     model, tokens = layout.architecture, memory.step_tokens(config, on_gpu=True)
     widest = (max(part.activation_width for part in parts) for parts in (layout.mixers, layout.mlps))
     width = 4 * model.hidden_size + sum(widest)
-    return tokens * width * 2 + min(config.max_num_seqs, tokens) * model.vocab_size * 4 * _LOGIT_COPIES
+    drafts = memory.speculation_limits(config, model, model.max_positions, tokens, on_gpu=True)
+    draws = drafts.max_step_tokens if drafts else min(config.max_num_seqs, tokens)
+    return tokens * width * 2 + draws * model.vocab_size * 4 * _LOGIT_COPIES

@@ -2,15 +2,13 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import asdict, dataclass, replace
 
 from rayllm.config import ModelConfig
 from rayllm.core.capacity import Capacity
 from rayllm.errors import ConfigError
 from rayllm.models.architecture import Architecture
 from rayllm.models.families.registry import read_architecture
-from rayllm.models.families.shapes import built_in_config
 from rayllm.models.layout import Layout
 from rayllm.models.quant.formats import AT_LOAD
 from rayllm.planner import footprint
@@ -18,6 +16,7 @@ from rayllm.planner.cards import CARDS, MAX_LINKED, Card
 from rayllm.planner.footprint import Footprint, Precision
 from rayllm.planner.speed import estimate
 from rayllm.planner.traffic import Forecast, Workload
+from rayllm.worker.memory import speculation_limits
 
 NEAR_BEST = 0.9  # among options with this share of the best rate, the widest wins: it answers soonest
 
@@ -60,7 +59,10 @@ class Plan:
         """The chosen option as an entry of `models`."""
         config, default = self.chosen.config, ModelConfig("")
         names = ModelConfig.__dataclass_fields__
-        return {name: getattr(config, name) for name in names if getattr(config, name) != getattr(default, name)}
+        own = {name: getattr(config, name) for name in names if getattr(config, name) != getattr(default, name)}
+        if speculation := config.speculative_config:
+            own["speculative_config"] = {key: each for key, each in asdict(speculation).items() if each is not None}
+        return own
 
 
 def plan_cpu(settings: Mapping[str, object], workload: Workload) -> Plan:
@@ -169,7 +171,10 @@ class _Search:
         )
         rate = self.workload.request_rate
         workload = replace(self.workload, request_rate=rate and rate / replicas)
-        return Option(config, precision, memory, estimate(self.model, card, size, precision, workload, capacity))
+        drafts = speculation_limits(config, self.model, memory.cache.max_model_len, memory.chunk, on_gpu=True)
+        return Option(
+            config, precision, memory, estimate(self.model, card, size, precision, workload, capacity, drafts)
+        )
 
     def for_rate(self, card: Card, precision: Precision, fixed: int | None) -> int | None:
         """The fewest GPUs that sustain the target, if there is one and the model fits."""
@@ -191,8 +196,7 @@ class _Search:
 def _read_model(config: ModelConfig, workload: Workload) -> Architecture:
     if workload.shared_prefix and not config.enable_prefix_caching:
         raise ConfigError("--shared-prefix saves nothing without `enable_prefix_caching`. Leave out one of the flags.")
-    values = None if Path(config.model).expanduser().is_dir() else built_in_config(config.model)
-    model = read_architecture(config, values)
+    model = read_architecture(replace(config, load_format="dummy"))  # so a well-known model needs no files
     if workload.length > (config.max_model_len or model.max_positions):
         bound = (
             f"`max_model_len` is {config.max_model_len:,}"

@@ -105,6 +105,9 @@ def _speed(plan: Plan, forecast: Forecast) -> Table:
     row("First token", *(_seconds(service.first_token_s) for service in (forecast.alone, *loaded)))
     if workload.output_len > 1:
         row("Between tokens", *(_seconds(service.between_tokens_s) for service in (forecast.alone, *loaded)))
+    if workload.output_len > 1 and forecast.alone.speculation_speedup:
+        times_s = (each.between_tokens_s / (each.speculation_speedup or 1) for each in (forecast.alone, *loaded))
+        row("  with drafts", *map(_seconds, times_s))
     return table
 
 
@@ -151,6 +154,9 @@ def _assumptions(plan: Plan, card: cards.Card) -> Table:
         cache,
     ):
         table.add_row("-", line)
+    if plan.chosen.forecast and plan.chosen.forecast.alone.speculation_speedup:
+        rate = f"{plan.workload.acceptance_rate:.0%}"
+        table.add_row("-", f"{rate} of draft tokens are accepted (--acceptance-rate). The rates do not count on any.")
     return table
 
 

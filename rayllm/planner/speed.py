@@ -2,19 +2,29 @@
 
 import math
 from collections import defaultdict
+from dataclasses import replace
+from operator import add
 
 from rayllm.core.capacity import Capacity
 from rayllm.core.cost import Rates
+from rayllm.core.speculation.tuner import expected_speedup
 from rayllm.models.architecture import Architecture
 from rayllm.models.layout import Layout
 from rayllm.planner import cards
 from rayllm.planner.footprint import Precision, fullest_rank
-from rayllm.planner.traffic import Forecast, Workload, forecast
+from rayllm.planner.traffic import Forecast, Service, Workload, forecast
 from rayllm.protocol.cache import BLOCK_SIZE, CacheSpec, LayerSpec, StateSpec
+from rayllm.protocol.speculation import SpeculationLimits
 
 
 def estimate(
-    model: Architecture, card: cards.Card, ranks: int, precision: Precision, workload: Workload, capacity: Capacity
+    model: Architecture,
+    card: cards.Card,
+    ranks: int,
+    precision: Precision,
+    workload: Workload,
+    capacity: Capacity,
+    speculation: SpeculationLimits | None = None,
 ) -> Forecast:
     """Tokens are taken to choose their experts independently and evenly, and a step reads only those chosen."""
     layout = fullest_rank(precision.applied(model), ranks)
@@ -26,13 +36,33 @@ def estimate(
     def unread_s(tokens: float) -> float:
         return sum(seconds * math.pow(chance, tokens) for chance, seconds in read_s.items())
 
-    return forecast(workload, capacity, _rates(layout, card, ranks, precision, workload), unread_s)
+    def head_bytes(own: Layout) -> int:
+        head = own.outer.get("embedding" if own.architecture.tied else "head")
+        return own.size_bytes(head, precision.values) if head else head_bytes(layout)
+
+    rates, draft_rates = _rates(layout, head_bytes(layout), card, precision, workload), Rates()
+    if drafter := layout.drafter:
+        draft_rates = _rates(drafter, head_bytes(drafter), card, precision, workload)
+        if drafter.architecture.draft_head:  # which computes every step's tokens
+            rates = Rates(*map(add, rates, _rates(drafter, 0, card, precision, workload)))
+    found = forecast(workload, capacity, rates, unread_s)
+    if speculation is None:
+        return found
+
+    def with_drafts(service: Service) -> Service:
+        rows, context = max(1, round(service.running)), workload.input_len + workload.output_len / 2
+        # A draft chooses experts of its own, so on a few rows each of its tokens reads more weights.
+        own = rates._replace(step=rates.step - unread_s(rows), token=rates.token + unread_s(rows) - unread_s(rows + 1))
+        speedup = expected_speedup(speculation, own, draft_rates, workload.acceptance_rate, rows, context)
+        return replace(service, speculation_speedup=speedup)
+
+    target = with_drafts(found.target) if found.target else None
+    return replace(found, alone=with_drafts(found.alone), target=target, sustained=with_drafts(found.sustained))
 
 
-def _rates(layout: Layout, card: cards.Card, ranks: int, precision: Precision, workload: Workload) -> Rates:
+def _rates(layout: Layout, head_bytes: int, card: cards.Card, precision: Precision, workload: Workload) -> Rates:
     """The fullest rank sets the pace. As in the cost model, reading, computing and exchanging do not overlap."""
-    model = layout.architecture
-    read_bytes, operations = layout.size_bytes(layout.outer["embedding" if model.tied else "head"], precision.values), 0
+    model, ranks, read_bytes, operations = layout.architecture, layout.shard.ranks, head_bytes, 0
     for weight in (weight for layer in layout.layers for weight in layer.values() if weight.spec.linear):
         held = layout.format(weight)
         in_fp8 = held is not None and held.kind == "fp8" and held.narrow_inputs and card.multiplies_fp8
@@ -45,7 +75,7 @@ def _rates(layout: Layout, card: cards.Card, ranks: int, precision: Precision, w
     fixed_s = parts / 2 * cards.LAYER_S + all_reduces * card.link.latency_s
     sent_s = sent_bytes / (card.link.bytes_per_s * cards.LINK_EFFICIENCY)
     context = workload.input_len + workload.output_len / 2
-    token_bytes = sum(_moved_bytes(spec, precision.cache, context) for spec in layout.cache_specs())
+    token_bytes = sum(_moved_bytes(each.cache, precision.cache, context) for each in layout.mixers if each.cache)
     pair_flops = sum(mixer.pair_flops * _seen(mixer.cache, workload.input_len, power=2) for mixer in layout.mixers)
     return Rates(
         step=read_bytes / bytes_per_s + fixed_s,

@@ -58,6 +58,7 @@ def _speed(forecast: Forecast, replicas: int, workload: Workload) -> dict[str, o
         return {
             "first_token_s": service.first_token_s if service.first_token_s < math.inf else None,
             "between_tokens_s": service.between_tokens_s if workload.output_len > 1 else None,
+            "speculation_speedup": service.speculation_speedup,
         }
 
     def loaded(service: Service) -> dict[str, float | None]:

@@ -27,6 +27,7 @@ class Workload:
     output_len: int
     shared_prefix: float = 0.0  # the share of a prompt with which every prompt begins
     request_rate: float | None = None  # the target, in requests a second
+    acceptance_rate: float = 0.7  # of a draft token, if those before it are accepted
 
     @property
     def length(self) -> int:
@@ -54,6 +55,7 @@ class Service:
     running: float
     first_token_s: float  # infinite at the limit, where the queue has no steady length
     between_tokens_s: float
+    speculation_speedup: float | None = None  # of that time. No rate counts on it, as admission control does not
 
 
 @dataclass(frozen=True, slots=True)

@@ -222,3 +222,19 @@ def test_a_shared_prefix_is_computed_and_held_once():
     assert shared["max_running_requests"] > 5 * apart["max_running_requests"]
     assert "from 0 to 1" in run(LONG_PROMPTS, "--shared-prefix", 90, status=1)
     assert "saves nothing" in run(LONG_PROMPTS, "--shared-prefix", 0.5, "--no-enable-prefix-caching", status=1)
+
+
+def test_a_draft_model_takes_memory_from_the_cache_and_shortens_a_lone_streams_pauses(tmp_path):
+    def plan(*flags):
+        return json.loads(run(f"{LARGE} --gpu H200 -tp 4 --json", *flags))
+
+    flags = "--speculative-config", json.dumps({"model": SMALL, "num_speculative_tokens": 4})
+    plain, drafting, hopeless = plan(), plan(*flags), plan(*flags, "--acceptance-rate", 0.1)
+    assert drafting["memory"]["weight_bytes"] - plain["memory"]["weight_bytes"] == pytest.approx(16.06e9 / 4, rel=0.01)
+    assert drafting["memory"]["request_bytes"] == plain["memory"]["request_bytes"] * (80 + 32) / 80
+    speedups = [each["speed"]["alone"]["speculation_speedup"] for each in (plain, drafting, hopeless)]
+    assert speedups == [None, pytest.approx(1.5, abs=0.3), 1]
+    assert drafting["speed"]["sustained"]["speculation_speedup"] < speedups[1]
+    assert "with drafts" in run(f"{LARGE} --gpu H200 -tp 4 --write", tmp_path / "a.yaml", *flags)
+    (written,) = Spec.from_file(str(tmp_path / "a.yaml"), {}).service.models
+    assert (written.draft.model, written.speculative_config.max_tokens) == (SMALL, 4)

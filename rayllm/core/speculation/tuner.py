@@ -90,7 +90,7 @@ class Tuner:
         limits = self.limits
         if not limits or limits.method == "ngram" or self._drafts < 32:
             return 1.0
-        return expected_speedup(limits, rates, self.cost.rates, self.acceptance_rate, rows, context)[1]
+        return expected_speedup(limits, rates, self.cost.rates, self.acceptance_rate, rows, context)
 
     def stats(self) -> SpeculationStats | None:
         if self.limits is None:
@@ -101,14 +101,10 @@ class Tuner:
 
 def expected_speedup(
     limits: SpeculationLimits, rates: Rates, draft_rates: Rates, acceptance: float, rows: int, context: float
-) -> tuple[int, float]:
-    """The longest draft and the speed-up, for rows that are all alike."""
+) -> float:
+    """For rows that are all alike, and a step without prefill."""
     if not 0 < rows <= min(limits.max_sequences, limits.max_step_tokens - 1) or context >= limits.max_len:
-        return 0, 1.0
-    costs, step_s = (
-        DraftCosts.of(limits.method, rates, draft_rates, rows, context),
-        rates.decode_s(rows, rows * context),
-    )
-    alike = np.full(rows, acceptance), np.full(rows, limits.max_tokens)
-    lengths, speedup = best_lengths(*alike, limits.max_step_tokens - rows, rows, step_s, costs)
-    return lengths[0], speedup
+        return 1.0
+    costs = DraftCosts.of(limits.method, rates, draft_rates, rows, context)
+    alike, room = (np.full(rows, acceptance), np.full(rows, limits.max_tokens)), limits.max_step_tokens - rows
+    return best_lengths(*alike, room, rows, rates.decode_s(rows, rows * context), costs)[1]
