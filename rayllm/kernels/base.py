@@ -156,7 +156,7 @@ class Kernels:
     def look_up(self, tokens: Tensor, lengths: Tensor, lookup: ngram.Lookup) -> NDArray[np.int32]:
         """Write drafts after the rows' last tokens, and return how many of each row's are worth verifying.
 
-        Where no n-gram is found, the row keeps whatever ids it held there.
+        Where no n-gram is found, they repeat the last token, so that an earlier request's tokens are never computed.
         """
         return ngram.look_up(tokens, lengths, lookup)
 

@@ -24,8 +24,10 @@ def look_up(tokens: Tensor, lengths: Tensor, lookup: Lookup) -> NDArray[np.int32
         size, source = _longest_match(values[:length], lookup.longest)
         if size >= lookup.shortest:
             values[length:] = np.resize(values[source : min(length, source + count)], count)  # it may run into itself
-            own.copy_(on_host)
             found[index] = count if size == lookup.longest else min(count, size)
+        else:
+            values[length:] = values[length - 1]
+        own.copy_(on_host)
     return found
 
 

@@ -38,6 +38,23 @@ def test_random_walks_give_json_that_fits_the_schema(model, schema):
         jsonschema.validate(json.loads(text), schema)
 
 
+@pytest.mark.parametrize("grammar", [Grammar("json_schema", json.dumps(PERSON)), DIGITS], ids=["schema", "regex"])
+def test_masks_after_drafts_are_those_of_the_same_tokens_and_leave_the_matcher_where_it_was(model, grammar):
+    for seed in range(3):
+        tokens, plain, drafting = model.walk(grammar, seed), model.start(grammar), model.start(grammar)
+        masks, forbidden = [plain.mask()], []
+        for token in tokens:
+            forbidden.append(min(set(range(3, model.vocab_size)) - set(model.allowed(plain).tolist())))
+            plain.advance(token)
+            masks.append(plain.mask())
+        for start, token in enumerate(tokens):
+            assert drafting.mask() == masks[start]
+            drafts = [*tokens, model.end, token][start : start + 4]
+            assert drafting.masks_after(drafts, masks[start]) == masks[start + 1 : start + 5]
+            assert drafting.masks_after([forbidden[start], token], masks[start]) == []
+            drafting.advance(token)
+
+
 @pytest.mark.parametrize(
     ("kind", "text", "language"),
     [

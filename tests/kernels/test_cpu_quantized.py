@@ -1,11 +1,12 @@
 """The CPU's kernels for quantized weights, experts and norms of slices, against the reference."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 import torch
 
-from rayllm.kernels.cpu.jit import HAS_VNNI
+from rayllm.kernels.cpu.jit import HAS_PAIRS, HAS_VNNI
 from rayllm.kernels.cpu.kernels import CpuKernels
 from rayllm.kernels.moe import Routing
 from rayllm.kernels.quantized import Quantized, quantize, regroup
@@ -21,7 +22,9 @@ def seeded():
 
 
 def tolerance(name):
-    return 0.03 if name == "int8 narrow" and HAS_VNNI else 1e-5
+    if name == "int8 narrow" and (HAS_VNNI or HAS_PAIRS):  # activations are rounded to 8 or 16 bits
+        return 0.03 if HAS_VNNI else 2e-4
+    return 1e-5
 
 
 def assert_same_in_any_batch(operation, *inputs):
@@ -53,6 +56,15 @@ def test_activations_are_rounded_in_blocks_so_an_outlier_spoils_only_its_own():
     x[:, :, 5] = 127
     x = (x * torch.tensor([2.0**-6, 2.0**-4, 0.0])[:, None]).flatten(1)  # each block is exact at its own scale
     assert_near(CPU.linear(weight)(x), REFERENCE.linear(weight)(x), 1e-6)
+
+
+def test_the_largest_integer_products_do_not_overflow_and_an_outlier_spoils_no_other_group():
+    weight = Quantized("int8", torch.full((3, 1100), 128, dtype=torch.uint8), torch.ones(3, 1), None, 1100, 1100)
+    weight = replace(weight, narrow_inputs=True)
+    x = torch.ones(2, 1100) * torch.tensor([[1.0], [-1.0]])
+    assert_near(CPU.linear(weight)(x), REFERENCE.linear(weight)(x), 1e-5)
+    weight.qweight[:, :256], x[:, 0] = 0, 1e9
+    assert_near(CPU.linear(weight)(x), REFERENCE.linear(weight)(x), 1e-5)
 
 
 @pytest.mark.parametrize("name", ["int8 narrow", "fp8", "int4 scattered"])

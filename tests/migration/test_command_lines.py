@@ -13,6 +13,7 @@ from rayllm.cli import app
 from rayllm.config import ModelConfig, ServiceConfig
 from rayllm.frontend.sampling import MAX_LOGPROBS
 from rayllm.serve.launch.spec import Spec
+from rayllm.speculative_config import SpeculativeConfig
 from rayllm.vllm_flags.command_line import dashed, read_line
 from rayllm.vllm_flags.table import FLAGS, HARMLESS, REFUSED, SHORT
 from rayllm.vllm_flags.translation import ARITIES
@@ -64,6 +65,15 @@ def test_a_real_line_parses_unchanged_or_is_refused_for_what_the_readme_lists_as
         ("--served-model-name a m", {"served_model_name": "a"}),
         ("m -dp 2 -tp 4 --kv-offloading-size 8", {"num_replicas": 2, "tensor_parallel_size": 4, "swap_space": 2}),
         ("m -tp 2 -ep --limit-mm-per-prompt.image 0 --cudagraph-capture-sizes 1 2 4", {"tensor_parallel_size": 2}),
+        (
+            """m --speculative-config '{"method": "deepseek_mtp", "draft_tensor_parallel_size": 1}' --spec-tokens 2""",
+            {"speculative_config": SpeculativeConfig("mtp", num_speculative_tokens=2)},
+        ),
+        (
+            "m --speculative-model [ngram] --num-speculative-tokens 5 --ngram-prompt-lookup-max 4",
+            {"speculative_config": SpeculativeConfig("ngram", num_speculative_tokens=5, prompt_lookup_max=4)},
+        ),
+        ("m --num-speculative-tokens 0", {"speculative_config": SpeculativeConfig(num_speculative_tokens=0)}),
         ("m --structured-outputs-config.reasoning_parser qwen3", {"reasoning_parser": "qwen3"}),
         (
             "m --override-generation-config.max_new_tokens 2K --override_generation_config.top_p=0.5",
@@ -103,7 +113,12 @@ def test_every_other_flag_is_refused_at_once_by_name_and_value():
         ("m --reasoning-parser other", "--reasoning-parser other: Leave it out to follow the chat template"),
         ("m -q bitsandbytes --load-format gguf", "--quantization bitsandbytes: .*\n  --load-format gguf: "),
         ("m --kv-cache-dtype fp8_e5m2", "--kv-cache-dtype fp8_e5m2: "),
-        ("m -sc.method ngram", '--speculative-config {"method": "ngram"}: There is no speculative'),
+        ("m -sc.method medusa", "`method` must be one of ngram, draft_model, eagle3, mtp"),
+        ("m -sc.method eagle3", "`method` is eagle3, which needs a `model`"),
+        ("m -sc.num_speculative_tokens 33", "`num_speculative_tokens` must be .* at most 32"),
+        ("m -sc.prompt_lookup_min 5 -sc.prompt_lookup_max 4", "`prompt_lookup_min` is 5, which is more"),
+        ("m -sc.rejection_sample_method synthetic", "`rejection_sample_method`. A draft is accepted only if"),
+        ("m -sc.parallel_drafting true", "`parallel_drafting`. Drafts are made one"),
         ("m --limit-mm-per-prompt image=2", "images"),
         ("m --structured-outputs-config.disable_any_whitespace true", "no `disable_any_whitespace`"),
         (f"m --max-logprobs {MAX_LOGPROBS + 1}", f"up to {MAX_LOGPROBS} logprobs"),

@@ -58,11 +58,11 @@ MTP = {  # how to save the model, the settings of a model that is only its MTP l
 }
 
 
-def save_mtp(name, folder):
+def save_mtp(name, folder, **settings):
     """Saves the model with its MTP layer in `folder`."""
     save, one_layer, (prefix, names) = MTP[name]
-    model = load_oracle(save(folder))
-    layer = load_oracle(donor := save(folder / "layer", num_hidden_layers=1, **one_layer)).model
+    model = load_oracle(save(folder, **settings))
+    layer = load_oracle(donor := save(folder / "layer", **settings | one_layer | {"num_hidden_layers": 1})).model
     size, stored = model.config.hidden_size, load_file(donor / "model.safetensors")
     norms = [type(layer.norm)(size, eps=model.config.rms_norm_eps) for _ in range(2)]
     for seed, norm in enumerate(norms):

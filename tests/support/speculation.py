@@ -141,7 +141,7 @@ def _slow_look_up(tokens, count, shortest, longest):
         for source in range(len(tokens) - 1, size - 1, -1):
             if tokens[source - size : source] == tokens[-size:]:
                 return (tokens[source:] * count)[:count], count if size == longest else min(count, size)
-    return [-1] * count, 0
+    return tokens[-1:] * count, 0
 
 
 def random_lookups():

@@ -30,6 +30,7 @@ LANES = 16 if _has("avx512f") else 8
 REGISTERS = 32 if _has("avx512f") else 16 if _has("avx") or _ARM else 8
 CONVERTS_FLOAT16 = _has("f16c") or _ARM
 HAS_VNNI = _has("avx512vnni" if LANES == 16 else "avxvnni")
+HAS_PAIRS = LANES == 8 and _has("avx2")  # `vpmaddwd`, which multiplies twice as many values as an FMA
 ZEN = _CPU.startswith("znver")
 
 # No fastmath: it would let LLVM reorder sums and drop NaNs.

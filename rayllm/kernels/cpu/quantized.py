@@ -14,12 +14,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from rayllm.kernels.cpu import quantized_inputs, thread_pool
-from rayllm.kernels.cpu.jit import HAS_VNNI, LANES, Pointer, Record, compile_task
+from rayllm.kernels.cpu.jit import HAS_PAIRS, HAS_VNNI, LANES, Pointer, Record, compile_task
 from rayllm.kernels.cpu.linear import ACTIVATIONS, CACHE_WAY_BYTES, FORMATS, activate, stored_dtype
 from rayllm.kernels.cpu.memory import count_rows
 from rayllm.kernels.cpu.pointers import FLOAT32, WORD, floats_at, record_type, stack_floats, words_at
 from rayllm.kernels.cpu.quantized_tiles import (
-    BLOCK_INPUTS,
     BLOCK_WORDS,
     COLUMNS,
     FP4,
@@ -28,8 +27,11 @@ from rayllm.kernels.cpu.quantized_tiles import (
     INT8,
     MXFP4,
     NVFP4,
+    PAIR_GROUP,
+    PAIRS,
     ROWS,
     STEP_BYTES,
+    STEP_INPUTS,
     STEPS,
     STREAM_STEPS,
     VNNI,
@@ -41,6 +43,7 @@ from rayllm.kernels.quantized import Quantized, Weight
 from rayllm.kernels.store import WeightStore
 
 _KINDS = {"int8": INT8, "fp8": FP8, "int4": INT4, "nvfp4": NVFP4, "mxfp4": MXFP4}
+_QUANTIZERS = {VNNI: quantized_inputs.quantize_blocks, PAIRS: quantized_inputs.quantize_pairs}
 _TASK_BYTES = 32_768  # a smaller task is not worth handing to another thread
 _BAND_WORDS = 100_000  # activations that stay in the second-level cache while the weights stream past
 _PREFETCH_BYTES = 512 * STREAM_STEPS  # how far ahead to read in each stream when a panel is used only once
@@ -95,15 +98,16 @@ def _compile(kind: Any) -> tuple[int, int, int | None]:
     return (
         compile_task(_multiply, _LAYOUT, kind, FLOAT32, FLOAT32, WORD, WORD, WORD),
         compile_task(quantized_inputs.gather, FLOAT32, FLOAT32, *[WORD] * 6),
-        compile_task(quantized_inputs.quantize_blocks, FLOAT32, WORD, FLOAT32, WORD) if kind == VNNI else None,
+        compile_task(_QUANTIZERS[kind], FLOAT32, WORD, FLOAT32, WORD, WORD) if kind in _QUANTIZERS else None,
     )
 
 
 def _kind(weight: Weight) -> Any:
     if isinstance(weight, Tensor):
         return FORMATS[stored_dtype(weight.dtype)]
-    as_bytes = HAS_VNNI and weight.kind == "int8" and weight.narrow_inputs and weight.scales.shape[1] == 1
-    return VNNI if as_bytes else _KINDS[weight.kind]
+    if weight.kind == "int8" and weight.narrow_inputs and weight.scales.shape[1] == 1 and (HAS_VNNI or HAS_PAIRS):
+        return VNNI if HAS_VNNI else PAIRS
+    return _KINDS[weight.kind]
 
 
 class CpuQuantizedLinear:
@@ -124,8 +128,9 @@ class CpuQuantizedLinear:
         self.inputs = self._columns if isinstance(like, Tensor) else like.inputs
         self.outputs = self._height // 2 if gated else self._height
         self._panels = -(-self.outputs // (COLUMNS // 2 if gated else COLUMNS))
-        blocks = -(-self._columns // (BLOCK_INPUTS if self._kind == VNNI else STEPS))
-        self._width = blocks * BLOCK_WORDS if self._kind == VNNI else self._columns
+        blocks = -(-self._columns // (STEPS * STEP_INPUTS.get(self._kind, 1)))
+        widths = {VNNI: blocks * BLOCK_WORDS, PAIRS: quantized_inputs.pair_words(self._columns)}
+        self._width = widths.get(self._kind, self._columns)
         step_bytes = STEP_BYTES[self._kind]
         panel_bytes, streams = blocks * STREAM_STEPS * step_bytes, STEPS // STREAM_STEPS
         used = experts * self._panels * panel_bytes
@@ -153,10 +158,11 @@ class CpuQuantizedLinear:
         self._band_tasks = -(-self._panels // task_panels)
         self._band_rows = ROWS * max(8, _BAND_WORDS // (self._width * ROWS))
         group = quantized[0].block or quantized[0].group if quantized else self._columns
-        shape = self._columns, self._width, self.outputs, self._panels, group
+        shape = self._columns, self._width, self.outputs, self._panels, PAIR_GROUP if self._kind == PAIRS else group
         sizes = panel_bytes, step_stride, STREAM_STEPS * step_bytes, task_panels
         tables = (each.data_ptr() for each in (self._scales, self._zeros, self._bias))
-        self._layout = np.array((*shape, *sizes, *tables, ACTIVATIONS[activation], gated, self._kind in FP4), _FIELDS)
+        options = ACTIVATIONS[activation], gated, self._kind in (*FP4, PAIRS)
+        self._layout = np.array((*shape, *sizes, *tables, *options), _FIELDS)
         self._addresses = self._layout.ctypes.data, self._qweight.data_ptr()
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -177,7 +183,7 @@ class CpuQuantizedLinear:
             thread_pool.run(gather, tasks, given.data_ptr(), x.data_ptr(), *shape, sources, experts, orders)
         if quantize:
             given, x = x, x.new_empty(rows, self._width)
-            thread_pool.run(quantize, tasks, given.data_ptr(), self._columns, x.data_ptr(), rows)
+            thread_pool.run(quantize, tasks, given.data_ptr(), self._columns, x.data_ptr(), rows, self._width)
         y = x.new_empty(rows, self.outputs)
         thread_pool.run(
             multiply, bands * self._band_tasks, *self._addresses, x.data_ptr(), y.data_ptr(), rows, bands, table
@@ -185,7 +191,7 @@ class CpuQuantizedLinear:
         return y
 
     def rows(self, ids: Tensor) -> Tensor:
-        assert self._kind in (INT8, VNNI), "only int8 rows can be read"
+        assert self._kind in (INT8, PAIRS, VNNI), "only int8 rows can be read"
         rows = ids.numpy()
         if len(rows) and not 0 <= rows.min() <= rows.max() < self._height:
             raise IndexError(f"Expected row ids from 0 to {self._height - 1}, found {rows.min()} to {rows.max()}.")
@@ -212,7 +218,9 @@ class CpuQuantizedLinear:
         values = weight.to(stored_dtype(weight.dtype)) if isinstance(weight, Tensor) else weight.qweight
         blocks = target.shape[2]
         if self._kind == VNNI:
-            panels = self._in_panels(values ^ 128, blocks * BLOCK_INPUTS).contiguous().view(torch.int32)
+            panels = self._in_panels(values ^ 128, blocks * STEPS * 4).contiguous().view(torch.int32)
+        elif self._kind == PAIRS:
+            panels = self._in_panels(values, blocks * STEPS * 2).contiguous().view(torch.int16)
         else:
             panels = self._in_panels(values, blocks * STEPS)
         if self._kind in (INT4, *FP4):

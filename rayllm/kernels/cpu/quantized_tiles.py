@@ -1,6 +1,6 @@
 """The inner loops of matmuls with quantized weights and with experts: a tile of rows by one panel, in registers.
 
-A panel is `COLUMNS` outputs. A step multiplies one of its inputs (four with VNNI), and a block is `STEPS` steps.
+A panel is `COLUMNS` outputs. A step multiplies one of its inputs (two with PAIRS, and four with VNNI), and a block is `STEPS` steps.
 Each sum takes its terms in rising order in a lane of its own, so a row's result is the same in a tile of any height.
 """
 
@@ -29,6 +29,7 @@ VECTORS = 4 if REGISTERS == 32 else 2
 COLUMNS = VECTORS * LANES
 ROWS = (REGISTERS - VECTORS - 2) // VECTORS
 STEPS = 8
+UNROLL = 4
 STREAM_STEPS = STEPS if PLANES == 1 else 1  # steps that are adjacent in memory: all, if one stream reads fastest
 
 # The type of the pointer to a matrix tells the compiler its format. Offsets are always in bytes.
@@ -39,22 +40,29 @@ NVFP4 = types.CPointer(types.uint64)  # FP4 is laid out as INT4 is
 MXFP4 = types.CPointer(types.int64)
 FP4 = (NVFP4, MXFP4)
 VNNI = types.CPointer(types.int32)  # int8 plus 128, with four inputs in each lane, for `vpdpbusd`
-_BITS = {INT4: 4, NVFP4: 4, MXFP4: 4, INT8: 8, FP8: 8, BFLOAT16: 16, FLOAT16: 16, FLOAT32: 32, VNNI: 32}
+PAIRS = types.CPointer(types.float64)  # int8, with two inputs in each lane, for `vpmaddwd`
+STEP_INPUTS = {PAIRS: 2, VNNI: 4}
+_BITS = {INT4: 4, NVFP4: 4, MXFP4: 4, INT8: 8, FP8: 8, BFLOAT16: 16, FLOAT16: 16, FLOAT32: 32, PAIRS: 16, VNNI: 32}
 STEP_BYTES = {kind: bits * COLUMNS // 8 for kind, bits in _BITS.items()}
 
 # A VNNI block multiplies this many activations, quantized to int8 together. A float32 scale and an int32 follow them.
 BLOCK_INPUTS = 4 * STEPS
 BLOCK_WORDS = STEPS + 2
+# PAIRS multiplies activations that are quantized to int16 in groups, whose sums fit an int32. A row's scales end it,
+# the first group's last.
+PAIR_GROUP = 256
 
 _word, _int, _byte = ir.IntType(64), ir.IntType(32), ir.IntType(8)
 _BYTES = ir.VectorType(_byte, LANES)
 
 
-def _step_address(builder: Any, kind: Any, panel: tuple[Any, ...], height: int, block: Any, step: Any) -> Any:
+def _step_address(
+    builder: Any, kind: Any, panel: tuple[Any, ...], height: int, block: Any, step: Any, prefetch: bool = True
+) -> Any:
     """The address of a step's weights. It also prefetches later ones."""
     qweight, start, step_stride, ahead, pace = panel
     plane = gep(builder, builder.bitcast(qweight, cgutils.voidptr_t), (start, 1), (step, step_stride))
-    for line in range(0, STEP_BYTES[kind], CACHE_LINE_BYTES):
+    for line in range(0, STEP_BYTES[kind] * prefetch, CACHE_LINE_BYTES):
         coming = gep(builder, plane, (ahead, 1), (block, pace), (line, 1))
         emit_prefetch(builder, coming, 1 if height < ROWS // 2 else 2)
     return gep(builder, plane, (block, STREAM_STEPS * STEP_BYTES[kind]))
@@ -129,6 +137,38 @@ def _emit_floats(
             _add_to(builder, sums, row, vector, builder.load(totals[row][vector]), scale)
 
 
+def _emit_pairs(builder: Any, height: int, sums: Any, x: Any, span: tuple[Any, ...], panel: tuple[Any, ...]) -> None:
+    width, first, last, scales, _ = span
+    totals = [[cgutils.alloca_once_value(builder, IR_INTS(None)) for _ in range(VECTORS)] for _ in range(height)]
+    pairs, halves = ir.VectorType(_byte, 2 * LANES), ir.VectorType(ir.IntType(16), 2 * LANES)
+
+    def multiply(block: Any, step: Any, prefetch: bool) -> None:
+        qweight = _step_address(builder, PAIRS, panel, height, block, step, prefetch)
+        weights = [emit_load(builder, gep(builder, qweight, (i, 2 * LANES)), pairs) for i in range(VECTORS)]
+        weights = [builder.sext(each, halves) for each in weights]
+        for row in range(height):
+            word = emit_load(builder, gep(builder, x, (row, width), (block, STEPS), (step, 1)), _int)
+            pair = builder.bitcast(emit_broadcast(builder, word), halves)
+            for weight, total in zip(weights, totals[row], strict=True):
+                product = call(builder, "llvm.x86.avx2.pmadd.wd", IR_INTS, weight, pair)
+                builder.store(builder.add(builder.load(total), product), total)
+
+    with cgutils.for_range_slice(builder, first, last, _word(2 * STEPS)) as (start, _):
+        block = builder.udiv(start, _word(2 * STEPS))
+        if height <= UNROLL:
+            for step in range(STEPS):
+                multiply(block, step, PLANES > 1 or step % 2 == 0)
+        else:
+            with rolled_range(builder, _word(STEPS)) as step:
+                multiply(block, step, True)
+    from_end = builder.add(builder.udiv(first, _word(PAIR_GROUP)), _word(1))
+    for row in range(height):
+        own = emit_broadcast(builder, builder.load(gep(builder, x, (row + 1, width), (from_end, -1))))
+        for vector, total in enumerate(totals[row]):
+            scale = builder.fmul(own, emit_load(builder, gep(builder, scales, (vector, LANES)), IR_FLOATS))
+            _add_to(builder, sums, row, vector, builder.sitofp(builder.load(total), IR_FLOATS), scale)
+
+
 def _emit_vnni(builder: Any, height: int, sums: Any, x: Any, span: tuple[Any, ...], panel: tuple[Any, ...]) -> None:
     """For a matrix of one group, whose scales are applied once at the end."""
     width, _, last, scales, _ = span
@@ -178,17 +218,25 @@ def add_group(builder: Any, sums: Any, rows: Any, x: Any, span: Any, panel: Any)
     for height in each_height(builder, rows, ROWS):
         if kind == VNNI:
             _emit_vnni(builder, height, sums, x, span, panel)
+        elif kind == PAIRS:
+            _emit_pairs(builder, height, sums, x, span, panel)
         else:
             _emit_floats(builder, kind, height, sums, x, span, panel)
 
 
-@instruction(types.void, FLOAT32, WORD, VECTOR)
-def store_int8(builder: Any, block: Any, index: Any, vector: Any) -> None:
-    """Write the block's `index`th vector of rounded values as int8. NaN becomes 0."""
-    numbers = builder.select(builder.fcmp_ordered("ord", vector, vector), vector, IR_FLOATS(None))
-    whole = builder.fptosi(numbers, IR_INTS)
-    target = gep(builder, builder.bitcast(block, cgutils.voidptr_t), (index, LANES))
-    builder.store(builder.trunc(whole, _BYTES), builder.bitcast(target, _BYTES.as_pointer()), align=1)
+def _storing(bits: int) -> Any:
+    """Writes a block's `index`th vector of rounded values as integers of that size. NaN becomes 0."""
+    kind = ir.VectorType(ir.IntType(bits), LANES)
+
+    def store_integers(builder: Any, block: Any, index: Any, vector: Any) -> None:
+        numbers = builder.select(builder.fcmp_ordered("ord", vector, vector), vector, IR_FLOATS(None))
+        target = gep(builder, builder.bitcast(block, kind.as_pointer()), (index, 1))
+        builder.store(builder.trunc(builder.fptosi(numbers, IR_INTS), kind), target, align=1)
+
+    return instruction(types.void, FLOAT32, WORD, VECTOR)(store_integers)
+
+
+store_int8, store_int16 = _storing(8), _storing(16)
 
 
 @instruction(types.void, FLOAT32, types.float32)

@@ -29,7 +29,7 @@ TILE_ROWS = min(12, (REGISTERS - 4) // 2)
 TILE_COLUMNS = 2 * LANES
 BLOCK_SIZE = 16  # tokens in a block of the KV cache: a whole number of vectors on every host
 # An Intel core reads memory fastest as several streams. A Zen core is 1.5 times as fast on a single one.
-PLANES = 1 if ZEN else 8
+PLANES = 4
 
 _word = ir.IntType(64)
 

@@ -39,10 +39,9 @@ def copy_continuation(
             best_size = tl.maximum(size, best_size)
             matching = tl.load(own + ends - size, matching & (ends >= size), -1) == tl.load(own + length - 1 - size)
             last = tl.max(tl.where(matching, ends, -1), 0)
-    if best_size >= shortest:
-        offsets = tl.arange(0, DRAFTS)
-        wanted = offsets < tl.load(counts + tl.program_id(0))
-        tl.store(own + length + offsets, tl.load(own + source + offsets % (length - source), wanted, 0), wanted)
+    source, offsets = tl.where(best_size >= shortest, source, length - 1), tl.arange(0, DRAFTS)
+    wanted = offsets < tl.load(counts + tl.program_id(0))
+    tl.store(own + length + offsets, tl.load(own + source + offsets % (length - source), wanted, 0), wanted)
 
 
 def look_up(tokens: Tensor, lengths: Tensor, lookup: Lookup) -> None:

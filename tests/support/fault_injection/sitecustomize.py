@@ -54,10 +54,16 @@ def scheduler(module):
 
 
 def sequence(module):
-    @before(module.Sequence, "mask")
+    @before(module.Sequence, "masks")
     def _(self, *_):
         if self.tokens[0] == BREAKS_GRAMMAR and self.has_output:
             raise sys.modules["rayllm.errors"].RequestError("an injected fault")
+
+
+def tuner(module):
+    """On a tiny model no draft would pay, so none would be made."""
+    costs = module.DraftCosts.of
+    module.DraftCosts.of = lambda *args: module.DraftCosts(0, 0, 0) if "DRAFTS_ARE_FREE" in os.environ else costs(*args)
 
 
 def detokenizer(module):
@@ -100,6 +106,7 @@ def embedding(module):
 PATCHES = {
     "rayllm.core.scheduler": scheduler,
     "rayllm.core.sequence": sequence,
+    "rayllm.core.speculation.tuner": tuner,
     "rayllm.text.detokenizer": detokenizer,
     "rayllm.worker.worker": worker,
     "rayllm.layers.embedding": embedding,
