@@ -41,6 +41,3 @@ class Heap:
         if self.members.pop(sequence, None) is not None and len(self._entries) > 2 * len(self.members):
             self._entries = [entry for entry in self._entries if self.members.get(entry[3]) == entry[2]]
             heapq.heapify(self._entries)
-
-    def ordered(self) -> list[Sequence]:
-        return sorted(self.members, key=self._key)

@@ -9,7 +9,6 @@ from heapq import heappop, heappush
 from rayllm.core.capacity import Capacity
 from rayllm.core.cost import Rates
 from rayllm.core.policy import MIN_CHUNK, prefill_budget_s
-from rayllm.core.sequence import Sequence
 
 
 @dataclass(slots=True)
@@ -21,7 +20,6 @@ class Job:
     decodes: int  # steps, after the prefill
     blocks: int = 0  # that it holds by its end
     running: bool = False  # it has its row and blocks already
-    sequence: Sequence | None = None
     arrival_s: float = 0.0
     start_s: float = 0.0
     first_token_s: float = 0.0
@@ -35,7 +33,6 @@ class Simulator:
     def __init__(self, capacity: Capacity, rates: Rates, free_rows: int, free_blocks: int) -> None:
         self._capacity, self._rates, self._rows, self._blocks = capacity, rates, free_rows, free_blocks
         self.stalled = self.time_bound = False  # a job has waited for room; time, not tokens, bounded the last chunk
-        self.finish_s: dict[Sequence, float] = {}  # earliest first. Keeping every job would wake the garbage collector
         self._step = 0.0  # its fraction is the share of the current step's prefill budget that is spent
         self._decode_s = rates.step  # a step's time without prefills
         self._prefilled: list[Job] = []  # they get their first token from the current step
@@ -44,6 +41,13 @@ class Simulator:
 
     def run(self, jobs: Iterable[Job], now_s: float = 0.0) -> float:
         """Runs the jobs in order, and returns the time when the last has finished."""
+        self.start(jobs, now_s)
+        while self._decoding:
+            self._advance(math.inf)
+        return self._now_s
+
+    def start(self, jobs: Iterable[Job], now_s: float) -> float:
+        """Likewise, until the last has its first token."""
         self._now_s = now_s
         for job in jobs:
             while self._now_s < job.arrival_s and (self._prefilled or self._decoding):
@@ -52,9 +56,14 @@ class Simulator:
             if not job.running:
                 self._allocate(job.blocks)
             self._prefill(job)
-        while self._prefilled or self._decoding:
+        while self._prefilled:
             self._advance(math.inf)
         return self._now_s
+
+    def steps_left(self, jobs: Iterable[Job]) -> list[float]:
+        """For each of these jobs that `start` has run: 0 if it has finished."""
+        left = {key: last - self._step for last, _, key, _ in self._decoding}
+        return [left.get(id(job), 0.0) for job in jobs]
 
     def _allocate(self, blocks: int) -> None:
         self._rows, self._blocks = self._rows - 1, self._blocks - blocks
@@ -93,7 +102,5 @@ class Simulator:
         while decoding and decoding[0][0] <= step:
             last, cost_s, _, job = heappop(decoding)
             job.finish_s = self._now_s
-            if job.sequence:
-                self.finish_s[job.sequence] = self._now_s
             self._decode_s -= cost_s
             self._freed.append((last + 1, job.blocks))  # the next step was scheduled before this one ended

@@ -1,8 +1,13 @@
 """The order in which waiting sequences start."""
 
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import count
 
+import numpy as np
+
+from rayllm.core.columns import Columns, pack, unpack
 from rayllm.core.heap import Heap
 from rayllm.core.sequence import Sequence
 
@@ -39,17 +44,20 @@ class WaitingQueue:
         self.tokens = 0  # of the prompts that have not started, and of what sequences in mid-stream must recompute
         self._started_tokens = 0  # the latter
         self.shares: dict[str, Share] = {}  # there are only as many as there are API keys
+        self.tenant_numbers: dict[str, int] = defaultdict(count().__next__)  # as `columns` has them
+        self._rows: dict[Sequence, bytes] = {}
         self._started = Heap(lambda sequence: len(sequence.tokens))
         self._by_size = Heap(lambda sequence: sequence.passing_size)
         self._served = 0  # where the last tenant stood, so that one cannot save up turns while it is idle
 
     def __len__(self) -> int:
-        return len(self._started.members) + len(self._by_size.members)
+        return len(self._rows)
 
     def __contains__(self, sequence: Sequence) -> bool:
-        return sequence in self._by_size.members or sequence in self._started.members
+        return sequence in self._rows
 
     def push(self, sequence: Sequence) -> None:
+        self._rows[sequence] = self._pack(sequence)
         if sequence.has_output:
             self._started.push(sequence)
             self._started_tokens += sequence.size
@@ -101,6 +109,7 @@ class WaitingQueue:
         self.discard(sequence)
 
     def discard(self, sequence: Sequence) -> None:
+        self._rows.pop(sequence, None)
         if sequence in self._started.members:
             self._started.discard(sequence)
             self._started_tokens -= sequence.size
@@ -114,10 +123,28 @@ class WaitingQueue:
 
     def ordered(self) -> list[Sequence]:
         """The order in which `first` would give them all."""
-        queues = [(share.served, share.heap.ordered()) for share in self.shares.values() if share]
-        if len(queues) == 1:
-            return self._started.ordered() + queues[0][1]
-        turns: dict[Sequence, int] = {}
-        for served, sequences in queues:
-            turns.update(zip(sequences, accumulate(map(_cost, sequences), initial=served), strict=False))
-        return self._started.ordered() + sorted(turns, key=turns.__getitem__)
+        sequences: list[Sequence] = np.fromiter(self._rows, object)[self._order(unpack(self._rows.values()))].tolist()
+        return sequences
+
+    def columns(self, ahead: Iterable[Sequence]) -> Columns:
+        """Those `ahead`, and then the queue in that order, with each of its sequences as it was when it was queued."""
+        rows = list(map(self._pack, ahead))
+        columns = unpack([*rows, *self._rows.values()])
+        order = self._order(Columns(*(column[len(rows) :] for column in columns)))
+        return columns.take(np.append(np.arange(len(rows)), len(rows) + order))
+
+    def _pack(self, sequence: Sequence) -> bytes:
+        return pack(sequence, self.tenant_numbers[sequence.request.tenant])
+
+    def _order(self, queue: Columns) -> np.ndarray:
+        started = queue.has_output > 0
+        share = np.where(started, -1, queue.tenant).astype(np.int32)
+        order = np.lexsort((np.where(started, queue.length, queue.submitted_at + AGEING_S * queue.priority), share))
+        if sum(map(bool, self.shares.values())) <= 1:
+            return order
+        share, costs = share[order], (queue.size + queue.expected_len - queue.length)[order]
+        served = np.array(
+            [*(self.shares[name].served if name in self.shares else 0 for name in self.tenant_numbers), -np.inf]
+        )
+        before = costs.cumsum() - costs
+        return order[np.argsort(served[share] + before - before[share.searchsorted(share)], kind="stable")]

@@ -54,12 +54,11 @@ class AdmissionController:
             late_s, harm_s = estimate
         else:
             with_them = self._forecast = Forecast(batcher, self._cost.rates, now, free_at)
-            if not with_them.late_s:
+            if not with_them.any_late:
                 return
-            late_s, harm_s = max(with_them.late_s.get(sequence, 0.0) for sequence in arrivals), 0.0
+            late_s, harm_s = with_them.late_s(arrivals), 0.0
             if not late_s:
-                self._forecast = Forecast(batcher, self._cost.rates, now, free_at, *arrivals)  # without them
-                harm_s = self._forecast.harm_s(with_them)
+                self._forecast, harm_s = with_them.without(arrivals)
         if late_s > 0 or harm_s > 0:
             for sequence in arrivals:
                 batcher.waiting.discard(sequence)

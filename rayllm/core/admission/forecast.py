@@ -1,18 +1,17 @@
 """When each admitted sequence will finish, and what that means for the requests that arrive next."""
 
 import math
-from bisect import bisect_left
-from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
-from itertools import accumulate, filterfalse
 
+import numpy as np
+
+from rayllm.core.admission.timeline import Timeline
 from rayllm.core.batcher import Batcher
-from rayllm.core.capacity import Capacity
+from rayllm.core.columns import Columns
 from rayllm.core.cost import Rates
-from rayllm.core.policy import OVERTAKING_SHARE, may_overtake, may_overtake_streams, prefill_budget_s
+from rayllm.core.policy import may_overtake, may_overtake_streams, prefill_budget_s
 from rayllm.core.sequence import Sequence
-from rayllm.core.simulator import Job, Simulator
+from rayllm.core.simulator import Job
 
 MARGIN = 1.1  # predicted times are multiplied by this
 MAX_AGE_S = 1.0
@@ -36,28 +35,41 @@ class Forecast:
     Times count from `made_at`. A sequence's slack is the delay that it can take and still meet its deadline.
     """
 
-    def __init__(self, batcher: Batcher, rates: Rates, now: float, free_at: float, *without: Sequence) -> None:
-        self.made_at, self._batcher, self._rates = now, batcher, rates
-        prefills, last = _prefills(batcher, set(without)), dict[str, tuple[Job, int]]()
-        free_blocks = batcher.kv.free - batcher.reserved - batcher.capacity.pool.state_blocks
-        simulator = Simulator(batcher.capacity, rates, len(batcher.rows), free_blocks)
-        self.backlog_s = MARGIN * simulator.run(_jobs(prefills, batcher.capacity, last), free_at - now)
-        self._finish_s = due = {each: at for each, at in simulator.finish_s.items() if each.deadline < math.inf}
-        self.late_s = {each: by for each, at in due.items() if (by := now + MARGIN * at - each.deadline) > 0}
-        slacks_s, ends_s = [_slack_s(at, each.deadline - now) for each, at in due.items()], list(due.values())
-        self._least_slack_s, self._longest = min(slacks_s, default=math.inf), max(prefills.values(), default=0)
+    def __init__(
+        self, batcher: Batcher, rates: Rates, now: float, free_at: float, admitted: Columns | None = None
+    ) -> None:
+        """`admitted` has the running sequences and then the queue, if they are not as the batcher has them."""
+        self.made_at, self._free_at, self._batcher, self._rates = now, free_at, batcher, rates
+        self._admitted = admitted or batcher.waiting.columns(batcher.running)
+        timeline = Timeline(self._admitted, batcher, rates, free_at - now)
+        self._finish_s, self._due_s = timeline.finish_s, self._admitted.deadline - now
+        self.backlog_s = MARGIN * float(self._finish_s.max(initial=free_at - now))
+        self._late_s = np.maximum(MARGIN * self._finish_s - self._due_s, 0.0)
+        self.any_late = bool(self._late_s.any())
+        self._slacks_s = _slack_s(self._finish_s, self._due_s)
+        self._least_slack_s, self._longest = float(self._slacks_s.min(initial=math.inf)), timeline.longest_prefill
         self._added_at_worst_s = 0.0  # by later arrivals
         self._tails: dict[str, _Tail] = {}
-        for tenant, (job, priority) in last.items():
-            if len(batcher.waiting.shares.get(tenant, ())) * MAX_DRIFT >= 1:
-                tenants = sum(other.start_s >= job.start_s for other, _ in last.values())
-                least_s = min(slacks_s[bisect_left(ends_s, job.first_token_s) :], default=math.inf)
+        for tenant, share in batcher.waiting.shares.items():
+            if len(share) * MAX_DRIFT >= 1 and (last := timeline.last.get(batcher.waiting.tenant_numbers[tenant])):
+                job, priority = last
+                tenants = sum(other.start_s >= job.start_s for other, _ in timeline.last.values())
+                least_s = float(self._slacks_s[self._finish_s >= job.first_token_s].min(initial=math.inf))
                 self._tails[tenant] = _Tail(job, priority, tenants, least_s)
 
-    def harm_s(self, other: "Forecast") -> float:
-        """The most by which the other forecast delays a sequence beyond its slack in this one."""
-        ends = ((self._finish_s[each], other._finish_s[each], each.deadline - self.made_at) for each in other.late_s)
-        return max((later_s - end_s - _slack_s(end_s, due_s) for end_s, later_s, due_s in ends), default=0.0)
+    def late_s(self, arrivals: list[Sequence]) -> float:
+        return float(self._late_s[self._are(arrivals)].max())
+
+    def without(self, arrivals: list[Sequence]) -> tuple["Forecast", float]:
+        """The forecast without them, and the most by which they delay a sequence beyond its slack in that one."""
+        rest = np.flatnonzero(~self._are(arrivals))
+        other = Forecast(self._batcher, self._rates, self.made_at, self._free_at, self._admitted.take(rest))
+        harms_s = (self._finish_s[rest] - other._finish_s - other._slacks_s)[self._late_s[rest] > 0]
+        return other, float(harms_s.max(initial=0.0))
+
+    def _are(self, arrivals: list[Sequence]) -> np.ndarray:
+        """No sequence has arrived after them."""
+        return self._admitted.arrival >= arrivals[0].arrival
 
     def estimate(self, arrivals: list[Sequence], now: float) -> tuple[float, float] | None:
         """By how much they would be late, and would make others late. None if only a new forecast can tell."""
@@ -80,7 +92,7 @@ class Forecast:
             self._tails.clear()
             return
         delay_s, finish_s = self._behind(own, arrivals)
-        least_s = min(own.slack_s - delay_s, _slack_s(finish_s, arrivals[0].deadline - self.made_at))
+        least_s = min(own.slack_s - delay_s, float(_slack_s(finish_s, arrivals[0].deadline - self.made_at)))
         for tail in self._tails.values():
             if tail.job.start_s >= own.job.start_s:
                 tail.added_s += delay_s * (own.tenants if tail is own else 1)
@@ -114,44 +126,9 @@ class Forecast:
         return added_s, min(self._least_slack_s - delay_s, arrivals[0].deadline - now - self.backlog_s - added_s)
 
 
-def _slack_s(finish_s: float, deadline_s: float) -> float:
+def _slack_s(finish_s: np.ndarray | float, deadline_s: np.ndarray | float) -> np.ndarray:
     """One that has drifted into the margin must be kept from drifting further. One that is late anyway has no claim."""
-    for margin in MARGIN, 1.05, 1.0:
-        if margin * finish_s <= deadline_s:
-            return deadline_s / margin - finish_s
-    return math.inf
-
-
-def _prefills(batcher: Batcher, without: set[Sequence]) -> dict[Sequence, int]:
-    """The tokens that each admitted sequence has yet to prefill, in the order in which those prefills will end."""
-    capacity, prompt = batcher.capacity, None
-    sizes = {each: 0 for each in batcher.running if each.num_uncomputed_tokens <= 1}
-    sizes |= {each: each.num_uncomputed_tokens for each in batcher.running if each not in sizes}
-    for each in filterfalse(without.__contains__, batcher.waiting.ordered()):
-        shared = each.choice.draw and each.choice.prompt == prompt and capacity.prefix_caching
-        sizes[each], prompt = min(each.size, capacity.pool.block_size) if shared else each.size, each.choice.prompt
-    step_tokens, streams = capacity.max_num_batched_tokens, batcher.waiting.mid_stream_size
-    if max(sizes.values(), default=0) <= step_tokens and not streams:
-        return sizes
-    short = [
-        each
-        for each, ahead in zip(sizes, accumulate(sizes.values(), max), strict=True)
-        if (ahead > step_tokens and may_overtake(sizes[each], ahead))
-        or (not each.has_output and may_overtake_streams(sizes[each], streams))
-    ]
-    short.sort(key=sizes.__getitem__)
-    done_after: dict[Sequence, float] = dict(zip(sizes, accumulate(sizes.values()), strict=True))
-    for each, total in zip(short, accumulate(map(sizes.__getitem__, short)), strict=True):
-        done_after[each] = min(done_after[each], total / OVERTAKING_SHARE)
-    return {each: sizes[each] for each in sorted(sizes, key=done_after.__getitem__)}
-
-
-def _jobs(prefills: dict[Sequence, int], capacity: Capacity, last: dict[str, tuple[Job, int]]) -> Iterator[Job]:
-    """Leaves each tenant's last job, and its priority, in `last`."""
-    blocks_for = cache(capacity.pool.blocks_for)
-    for each, size in prefills.items():
-        output = each.expected_len - length if each.expected_len > (length := len(each.tokens)) else 0
-        # A spare step lets the batcher pace it. A long prefill has two more, as it shares its last steps with others.
-        decodes = output + (not size) + 2 * (size > capacity.max_num_batched_tokens)
-        yield (job := Job(length, size, decodes, blocks_for(each.size + output), each.row >= 0, each))
-        last[each.request.tenant] = job, each.request.priority
+    slack_s = np.array(math.inf)
+    for margin in 1.0, 1.05, MARGIN:
+        slack_s = np.where(margin * finish_s <= deadline_s, deadline_s / margin - finish_s, slack_s)
+    return slack_s
