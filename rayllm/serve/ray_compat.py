@@ -189,6 +189,10 @@ class HAProxy:
         config.maxconn, config.hard_stop_after_s = connections, hard_stop_s
         config.timeout_http_request_s = header_timeout_s
 
+    def limit_threads(self, most: int) -> None:
+        if "RAY_SERVE_HAPROXY_NBTHREAD" not in os.environ:
+            self._api.cfg.nbthread = min(self._api.cfg.nbthread, most)
+
     def on_start(self, started: Callable[[Process], None]) -> None:
         """Each process also dies with the manager. One that lived on would hold the port, with nobody to stop it."""
         create = asyncio.create_subprocess_exec  # the manager starts nothing else with it

@@ -14,6 +14,8 @@ def edit_template(template: str, node_id: str, manager_id: str) -> str:
     edits = {
         # While HAProxy splices a request, it misses the hang-up of a client whose body came after its headers.
         "    option splice-request\n": "",
+        # Chunks are too small to gain by it, and its pipes need open files that the limit on connections leaves out.
+        "    option splice-response\n": "",
         # A connection that has sent nothing is closed without a 408, which a browser would take for its next reply.
         "frontend http_frontend\n": (
             "frontend http_frontend\n"

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import resource
 from asyncio.subprocess import Process
 
@@ -32,6 +33,8 @@ class HAProxyMonitor:
         haproxy.set_error_reply(unavailable_reply())
         self._serves_connections, self._serves_hard_stop_s = haproxy.limits()
         self._apply(ProxyLimits.default())
+        # Threads that share cores with the ingress would only wake more often, for fewer tokens each time.
+        haproxy.limit_threads(max(len(os.sched_getaffinity(0)) // 4, 1))
         haproxy.on_start(self._started)
         watch_event_loop("HAProxy's manager")
         self._tasks = [repeat(self._kill_frozen, _TICK_S), repeat(self._restart_dead, _TICK_S)]
