@@ -21,9 +21,11 @@ from rayllm.protocol.cache import KVPool
 from rayllm.protocol.codec import MessageDecoder, encode
 from rayllm.protocol.request import Choice, Event, Request, Sampling
 from rayllm.protocol.step import ModelRunnerOutput, SchedulerOutput
+from rayllm.serve.garbage import CHECK_EVERY_S, GarbagePolicy
 from rayllm.serve.token_stream import Outputs
 
 BLOCK = 16
+ARRIVALS = 16  # in a step, while a queue fills: 1,400 a second
 PARTS = ("schedule", "commit", "encode step", "decode result", "hand over", "upkeep")
 _TEXT = tuple(random.Random(0).choices(range(100, 40000), k=1 << 17))
 
@@ -49,6 +51,7 @@ class Driver:
             MessageDecoder(ModelRunnerOutput),
         )
         self._numbers = count()
+        self._garbage, self._check_garbage_at = GarbagePolicy(self.scheduler.requests.__len__), 0.0
 
     def submit(self, length, output, shared=0, **options):
         """The prompt's first `shared` tokens are the same in all requests."""
@@ -66,7 +69,7 @@ class Driver:
         self.now += result.elapsed_s
         self._timed("commit", self.scheduler.commit, result, self.now)
         outputs = self.scheduler.take_outputs()
-        self._timed("hand over", encode, Outputs(outputs))
+        self._timed("hand over", lambda: encode(Outputs.of(outputs)))
         self._timed("upkeep", self._upkeep, step, result)
         self.events.update(output.reason or output.note.event for output in outputs if output.reason or output.note)
 
@@ -75,7 +78,10 @@ class Driver:
         self.scheduler.expire(self.now)
         self._saturation.check(self.scheduler, self.now)
         if positions := self._positions.updates(self.scheduler.batcher.waiting, self.now):
-            encode(Outputs(positions))
+            encode(Outputs.of(positions))
+        if self.now >= self._check_garbage_at:
+            self._check_garbage_at = self.now + CHECK_EVERY_S
+            self._garbage.check()
 
     def _timed(self, part, call, *args):
         began = thread_time()
@@ -93,26 +99,30 @@ def decoding(sequences, length, waiting=0, lacking="rows", steps=1024):
         driver.submit(length, output, shared)
     while not all(sequence.has_output for sequence in driver.scheduler.sequences()):
         driver.step()
-    for place in range(waiting):
-        driver.submit(*((128, 4 * output) if place else (length, 4 * output, shared)))
-    driver.spent_s.clear()
-    worst_s = 0.0
-    for _ in range(steps):
+
+    def timed_step(arrivals=()):
         began = thread_time()
+        for place in arrivals:
+            driver.submit(*((128, 4 * output) if place else (length, 4 * output, shared)))
         driver.step()
-        worst_s = max(worst_s, thread_time() - began)
+        return thread_time() - began
+
+    filling_s = [timed_step(range(waiting)[first : first + ARRIVALS]) for first in range(0, waiting, ARRIVALS)]
+    driver.spent_s.clear()
+    worst_s = max(filling_s + [timed_step() for _ in range(steps)])
     assert (len(driver.scheduler.batcher.running), len(driver.scheduler.batcher.waiting)) == (sequences, waiting)
     return {part: sum(driver.spent_s[part]) / steps for part in PARTS} | {"worst step": worst_s}
 
 
-def admitting(waiting, deadline, tenants=1, urgent=False, arrivals=600):
-    """The mean seconds to admit or refuse a request, and the share admitted, at about three times capacity.
+def admitting(waiting, deadline, tenants=1, urgent=False, arrivals=600, queued_s=None):
+    """At about three times capacity: the mean seconds for an arrival, for the worst call, and the share admitted.
 
-    `deadline` is a multiple of the time that the queue needs, so 1 is as tight as can be.
+    `deadline` is a multiple of the time that the queue needs, so 1 is as tight as can be. `queued_s` is
+    the timeout of those in the queue.
     """
     driver, length, output = Driver(256, 1 << 20), 256, 128
     for number in range(256 + waiting):
-        driver.submit(length, output, tenant=str(number % tenants))
+        driver.submit(length, output, tenant=str(number % tenants), timeout_s=queued_s)
     for _ in range(output):
         driver.step()
     ahead = len(driver.scheduler.batcher.waiting)
@@ -123,7 +133,8 @@ def admitting(waiting, deadline, tenants=1, urgent=False, arrivals=600):
         driver.submit(length, output, tenant=str(number % tenants), priority=-1000 * urgent, timeout_s=timeout_s)
         if number % 6 == 5:
             driver.step()
-    return statistics.fmean(driver.spent_s["admit"]), driver.events[Event.ADMITTED] / arrivals
+    worst_s = max(map(max, driver.spent_s.values()))
+    return statistics.fmean(driver.spent_s["admit"]), worst_s, driver.events[Event.ADMITTED] / arrivals
 
 
 def main():
@@ -139,16 +150,17 @@ def main():
         name = f"{length} tokens, {waiting} waiting" + f" for {lacking}" * bool(waiting)
         figures = decoding(256, length, waiting, lacking)
         print(f"{name:44}" + "".join(f"{1e6 * each_s:15.0f}" for each_s in figures.values()), flush=True)
-    print(f"\n{'An arrival with 10,000 waiting':44}{'µs':>15}{'admitted':>15}")
+    print(f"\n{'An arrival with 10,000 waiting':44}{'µs':>15}{'worst':>15}{'admitted':>15}")
     for name, options in {
         "no deadlines": {"deadline": None},
         "far deadlines": {"deadline": 4},
         "tight deadlines": {"deadline": 1},
         "tight deadlines, 4 API keys": {"deadline": 1, "tenants": 4},
         "tight deadlines, passing the queue": {"deadline": 1, "urgent": True, "arrivals": 60},
+        "the same, with deadlines in the queue": {"deadline": 1, "urgent": True, "arrivals": 60, "queued_s": 45},
     }.items():
-        each_s, share = admitting(10_000, **options)
-        print(f"{name:44}{1e6 * each_s:15.0f}{share:15.0%}", flush=True)
+        each_s, worst_s, share = admitting(10_000, **options)
+        print(f"{name:44}{1e6 * each_s:15.0f}{1e6 * worst_s:15.0f}{share:15.0%}", flush=True)
 
 
 if __name__ == "__main__":

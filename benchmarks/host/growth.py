@@ -18,6 +18,7 @@ from rayllm.config import ModelConfig, ServiceConfig
 from rayllm.errors import Reason
 from rayllm.frontend.generate import ServedModel
 from rayllm.frontend.resume import ResumingBackend
+from rayllm.serve.garbage import GarbagePolicy
 from rayllm.serve.ingress.http.app import create_app
 from rayllm.telemetry.event_buffer import EventBuffer
 from rayllm.telemetry.request_store import RequestStore
@@ -108,6 +109,7 @@ def main():
     logging.disable(logging.WARNING)
     load_tokenizer()
     gc.freeze()  # as Serve does once a replica has started
+    GarbagePolicy(lambda: 1)  # as the ingress, the model replica and the collector do
     print(f"{'':28}{'size':>10}{'ms':>10}{'MB':>10}{'time':>10}{'memory':>10}")
     for name in sys.argv[1:] or CASES:
         size, work = CASES[name]

@@ -78,6 +78,22 @@ async def first_token(server, requests=200):
     return added_s, {name: 1e3 * spent_s[name] / requests for name in ROLES}
 
 
+async def short_requests(server, connections, seconds):
+    """A closed loop of replies with two tokens: the requests a second, and one's CPU time by role."""
+    counts, meter, until = Counter(), Meter(server), time.monotonic() + seconds
+
+    async def converse():
+        client = await connect(server, counts)
+        with contextlib.closing(client.transport):
+            while time.monotonic() < until:
+                await client.chat(2)
+                counts["requests"] += 1
+
+    await asyncio.gather(*(converse() for _ in range(connections)))
+    elapsed_s, spent_s = meter.read()
+    return counts["requests"] / elapsed_s, {name: 1e3 * spent_s[name] / counts["requests"] for name in ROLES}
+
+
 async def streaming(server, streams, seconds):
     """A closed loop, while /metrics is scraped every second."""
     counts = Counter()
@@ -133,7 +149,7 @@ def fake_server(max_num_seqs):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("loads", nargs="*", default=["128:1", "128:3", "1280:10"], help="a slowdown of 1 is an H100")
+    parser.add_argument("loads", nargs="*", default=["128:1", "128:3", "1280:1", "1280:3", "1280:10"], help="a slowdown of 1 is an H100")
     parser.add_argument("--seconds", type=int, default=15, help="of each load")
     options = parser.parse_args()
     loads = [tuple(map(int, load.split(":"))) for load in options.loads]
@@ -142,6 +158,9 @@ def main():
         cuts = statistics.quantiles(added_s, n=100)
         print(f"Added to the first token: {1e3 * cuts[49]:.1f} ms at the median, {1e3 * cuts[98]:.1f} ms at 99%")
         print(f"CPU for such a request, ms: {listed(request_ms)}", flush=True)
+        connections = 3 * max(streams for streams, _ in loads) // 2
+        rate, request_ms = asyncio.run(short_requests(server, connections, options.seconds))
+        print(f"{connections} connections: {rate:.0f} such requests/s, each with ms: {listed(request_ms)}", flush=True)
         for streams, slowdown in loads:
             (server.home / SLOWDOWN_FILE).write_text(str(slowdown))
             figures = asyncio.run(streaming(server, streams, options.seconds))

@@ -22,6 +22,7 @@ from rayllm.frontend.assemble import Delta
 from rayllm.frontend.generate import Generation, Job
 from rayllm.text.parsers import CallArguments, CallStart, Content, Reasoning
 
+_TEXTS = (Content, Reasoning)
 _UNSET = dict.fromkeys(("refusal", "audio", "reasoning", "reasoning_content"))
 
 
@@ -90,6 +91,9 @@ class ChatReply(ChoicesReply):
         message = self._message(delta, {"role": "assistant", "content": ""} if first else {})
         chunk = {"choices": [self._choice(delta, "delta", message)]}
         return chunk | self.prompt_extras(delta) if first else chunk
+
+    def sole_text(self, delta: Delta) -> Content | Reasoning | None:
+        return found if len(delta.events) == 1 and isinstance(found := delta.events[0], _TEXTS) else None
 
     def whole(self, choices: Sequence[Delta]) -> Json:
         rendered = []

@@ -7,12 +7,14 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field, model_validator
 
 from rayllm.api.body import Int, Schema
-from rayllm.api.dialect import Json, Reply, event, finite, release, token_size
+from rayllm.api.dialect import Json, Reply, encode, event, finite, release, token_size
 from rayllm.api.options import Constraint, SamplingOptions, json_format
 from rayllm.errors import RequestError
 from rayllm.frontend.assemble import Delta, ScoredToken
 from rayllm.frontend.generate import Generation
+from rayllm.text.parsers import Content, Reasoning
 
+_PLACEHOLDER = "\0text\0"
 _SCHEMA_KEYWORDS = frozenset(("type", "properties", "items", "enum", "const", "anyOf", "oneOf", "allOf", "$ref"))
 # vLLM's replies have these keys even when nothing was asked, and programs index them without looking.
 _UNSET = dict.fromkeys(("service_tier", "kv_transfer_params", "ec_transfer_params", "metrics"))
@@ -90,6 +92,8 @@ class ChoicesReply(Reply):
         self._prompt_logprobs = request.prompt_logprobs
         self._quotes_prompt = quotes_prompt or request.return_token_ids or request.prompt_logprobs is not None
         self._begun: set[int] = set()
+        self._only_text = not (self._running_usage or self._token_ids) and generation.request.sampling.logprobs is None
+        self._frames: dict[tuple[int, type], list[bytes]] = {}  # by choice and kind of text: an event, cut at its text
         self._chunk: Json = {"id": self.id, "object": self.chunk_object, "created": self.created, "model": self.model}
         self._chunk |= {"choices": [], "usage": None} if self._include_usage else {"choices": []}
 
@@ -109,15 +113,34 @@ class ChoicesReply(Reply):
 
     def update(self, deltas: Sequence[Delta]) -> bytes:
         # Each choice has its own event, because clients read only `choices[0]` of one.
-        events = []
-        for delta in deltas:
-            if first := delta.choice not in self._begun:
-                self._begun.add(delta.choice)
-            if (chunk := self.chunk(delta, first)) is not None:
-                if self._running_usage:
-                    chunk["usage"] = self._usage()
-                events.append(event(self._chunk | chunk))
-        return b"".join(events)
+        return self._event(deltas[0]) if len(deltas) == 1 else b"".join(map(self._event, deltas))
+
+    @abstractmethod
+    def sole_text(self, delta: Delta) -> Content | Reasoning | None:
+        """The text that the delta's chunk would carry, if that is one piece."""
+
+    def _event(self, delta: Delta) -> bytes:
+        """Most events differ from their choice's last one only in their text, so the rest is rendered once."""
+        if (
+            not self._only_text
+            or delta.reason
+            or delta.choice not in self._begun
+            or not (found := self.sole_text(delta))
+        ):
+            return self._render(delta)
+        if (frame := self._frames.get(key := (delta.choice, type(found)))) is None:
+            sample = Delta(delta.choice, _PLACEHOLDER, [], [], [type(found)(_PLACEHOLDER)])
+            frame = self._frames[key] = self._render(sample).split(encode(_PLACEHOLDER))
+        return encode(found.text).join(frame)
+
+    def _render(self, delta: Delta) -> bytes:
+        first = delta.choice not in self._begun
+        self._begun.add(delta.choice)
+        if (chunk := self.chunk(delta, first)) is None:
+            return b""
+        if self._running_usage:
+            chunk["usage"] = self._usage()
+        return event(self._chunk | chunk)
 
     def end(self) -> bytes:
         usage = event(self._chunk | {"usage": self._usage()}) if self._include_usage else b""

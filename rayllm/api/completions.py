@@ -14,6 +14,7 @@ from rayllm.frontend.generate import Generation, Job
 from rayllm.frontend.prepare import Prompt
 from rayllm.frontend.sampling import MAX_LOGPROBS, whole_number
 from rayllm.text.detokenizer import Detokenizer
+from rayllm.text.parsers import Content
 
 _DEFAULT_MAX_TOKENS = 16
 _MAX_BEST_OF = 20
@@ -90,6 +91,9 @@ class CompletionReply(ChoicesReply):
         if first or delta.text or delta.reason or delta.logprobs or self._token_ids:
             return {"choices": [self._choice(delta, first)]}
         return None
+
+    def sole_text(self, delta: Delta) -> Content | None:
+        return Content(delta.text) if delta.text else None
 
     def whole(self, choices: Sequence[Delta]) -> Json:
         if self._request.ranks:

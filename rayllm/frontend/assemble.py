@@ -10,7 +10,7 @@ from rayllm.frontend.content_tokens import ContentTokens
 from rayllm.frontend.params import SamplingParams
 from rayllm.protocol.request import Output, Request, TokenLogprobs, Usage
 from rayllm.text.detokenizer import Detokenizer
-from rayllm.text.parsers import OutputParser, ParserEvent, Reasoning
+from rayllm.text.parsers import Content, OutputParser, ParserEvent, Reasoning
 from rayllm.text.parsers.events import join_events
 from rayllm.text.stops import StopMatcher
 from rayllm.text.tokenizer import Tokenizer
@@ -152,6 +152,21 @@ class Assembler:
             if len(delta.events) > 1:
                 delta.events = join_events(delta.events)
         return list(deltas.values()), drop
+
+    def extend(self, choice: int, tokens: list[int]) -> Delta | None:
+        """What `feed` would give for an output that has only these tokens. None, and no change, if they may end it."""
+        state = self._running.get(choice)
+        if state is None:
+            return None
+        if state.stops is None and (state.parser is None or state.parser.plain):
+            text = state.detokenizer.push_all(tokens)
+            state.length += len(tokens)
+            state.decoded_chars = state.sent_chars = state.sent_chars + len(text)
+            self.usage.completion_tokens += len(tokens)
+            return Delta(choice, text, tokens, [], [Content(text)] if text and state.parser else [])
+        if state.stops is not None and state.stops.may_end(state.detokenizer.peek(tokens)):
+            return None
+        return self.feed([Output("", choice, tuple(tokens))])[0][0]
 
     def describe(self, token: int, scores: TokenLogprobs) -> ScoredToken:
         """Add the tokens' bytes. For a prompt, `delta.prompt_logprobs[i]` goes with `prompt[i + 1]`."""

@@ -1,8 +1,11 @@
 """What the front end needs from whatever makes tokens."""
 
+from collections.abc import Callable
 from typing import Protocol
 
 from rayllm.protocol.request import Limits, Output, Request
+
+Relay = Callable[[int, list[int]], bool]  # given a choice and its next tokens, it says whether it took them
 
 
 class TokenStream(Protocol):
@@ -11,6 +14,12 @@ class TokenStream(Protocol):
 
         Every choice ends with an output whose reason is STOP or LENGTH. Any other end raises RequestError.
         Outputs with a note say what the request is going through, and can be ignored.
+        """
+
+    def relay(self, relay: Relay) -> None:
+        """While a read waits, an output that has only tokens may be offered to `relay`, which saves waking the reader.
+
+        No read returns those that it takes. If it raises, so does the read.
         """
 
     def drop(self, choice: int) -> None:

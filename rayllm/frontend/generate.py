@@ -7,7 +7,7 @@ from functools import partial
 from rayllm.config import ModelConfig
 from rayllm.errors import Reason, RequestError
 from rayllm.frontend.assemble import Assembler, Delta
-from rayllm.frontend.backend import Backend, TokenStream
+from rayllm.frontend.backend import Backend, Relay, TokenStream
 from rayllm.frontend.params import SamplingParams
 from rayllm.frontend.prepare import Prompt, prepare
 from rayllm.frontend.structured import output_grammar
@@ -112,12 +112,18 @@ class Generation:
         """Wait for deltas, and return all. Call this until `assembler.done`. `observe` sees the notes too."""
         assert self._stream is not None
         while True:
-            observe(outputs := await self._stream.read())
+            outputs = await self._stream.read()
             deltas, ended = self.assembler.feed(outputs)
+            observe(outputs)  # once the usage says how many of their tokens came before any stop string
             for choice in ended:
                 self._stream.drop(choice)
             if deltas:
                 return deltas
+
+    def relay(self, relay: Relay) -> None:
+        """See `TokenStream.relay`. It must give the tokens that it takes to `assembler.extend`."""
+        assert self._stream is not None
+        self._stream.relay(relay)
 
     def close(self) -> None:
         if self._stream is not None:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from rayllm.errors import Reason, RequestError
-from rayllm.frontend.backend import Backend, TokenStream
+from rayllm.frontend.backend import Backend, Relay, TokenStream
 from rayllm.protocol.request import Choice, CrashRecord, Event, Limits, Note, Output, Request
 
 MAX_LOSSES_WITHOUT_TOKEN = 16  # replicas that may die under it; the search for poison among 4,096 takes as many
@@ -55,6 +55,7 @@ class _ResumingStream:
         self._admitted = request.resumed
         self._open = {choice.index: _ChoiceState(choice) for choice in request.choices}
         self._attempt: TokenStream | None = None
+        self._relay: Relay | None = None
         self._connecting: asyncio.Task[None] | None = None
         self._crash_record: CrashRecord | None = None
         self._outages: list[Interrupted] = []  # since the last token
@@ -77,6 +78,7 @@ class _ResumingStream:
             problem = f"No replica of the model could take the request within {self._timeout_s:g} s. Try again later."
             raise RequestError(problem, Reason.ENGINE_UNAVAILABLE) from None
         self._admitted = True
+        self._attempt.relay(self._record_and_relay)
         for choice in request.choices:
             if choice.index not in self._open:  # dropped meanwhile
                 self._attempt.drop(choice.index)
@@ -95,6 +97,9 @@ class _ResumingStream:
             if wanted := self._record(outputs):
                 return wanted
 
+    def relay(self, relay: Relay) -> None:
+        self._relay = relay
+
     def drop(self, choice: int) -> None:
         self._open.pop(choice, None)
         if self._attempt is not None:
@@ -105,6 +110,7 @@ class _ResumingStream:
             self._connecting.exception()  # marks a failure that no read has seen as handled
         if self._attempt is not None:
             self._attempt.close()
+        self._relay = None  # it refers back to this
         self._recovered()
 
     def _remainder(self) -> Request:
@@ -138,6 +144,13 @@ class _ResumingStream:
             if self._outages:
                 self._recovered()
         return wanted
+
+    def _record_and_relay(self, choice: int, tokens: list[int]) -> bool:
+        progress = self._open.get(choice)
+        if progress is None or self._outages or self._relay is None or not self._relay(choice, tokens):
+            return False
+        progress.tokens += tokens
+        return True
 
     def _interrupted(self, outage: Interrupted) -> None:
         assert self._attempt is not None

@@ -4,8 +4,10 @@ A Serve handle would spend more CPU on each token than a GPU does, so handles on
 """
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import islice
+from operator import itemgetter
 from time import monotonic
 from typing import Any, Generic, TypeVar, cast
 
@@ -17,6 +19,7 @@ In = TypeVar("In")
 Out = TypeVar("Out")
 
 PING_S = 0.25
+_ONLY_TOKENS = Output("", 0)[3:]
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,7 +29,27 @@ class Greeting:
 
 @dataclass(frozen=True, slots=True)
 class Outputs:
-    outputs: list[Output]
+    """Nearly all outputs have only tokens. Those go as columns, which take a third of the time to write and read."""
+
+    request_ids: list[str]
+    choices: list[int]
+    tokens: list[list[int]]
+    others: list[tuple[int, Output]]  # each with its place among all
+
+    @staticmethod
+    def of(outputs: list[Output]) -> "Outputs":
+        others = [(place, output) for place, output in enumerate(outputs) if output[3:] != _ONLY_TOKENS]
+        plain = [output for output in outputs if output[3:] == _ONLY_TOKENS] if others else outputs
+        request_ids, choices, tokens = ([*map(itemgetter(index), plain)] for index in range(3))
+        return Outputs(request_ids, choices, tokens, others)
+
+    def runs(self) -> Iterator[tuple[Iterator[tuple[str, int, list[int]]], Output | None]]:
+        """All of them in order: each run of those with only tokens, and the output after it."""
+        plain, taken = zip(self.request_ids, self.choices, self.tokens, strict=True), 0
+        for place, output in self.others:
+            yield islice(plain, place - taken), output
+            taken = place + 1
+        yield plain, None
 
 
 @dataclass(frozen=True, slots=True)

@@ -19,6 +19,8 @@ class Phase(Enum):
     RECOVERING = "waiting for the engine to recover"
     REPLYING = "sending the reply"
 
+    __hash__ = object.__hash__  # Enum's own is written in Python, and each entry needs six
+
 
 _ENDINGS = {
     Reason.STOP: "the model finished",

@@ -3,6 +3,8 @@
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import repeat
+from typing import Any
 
 from rayllm.telemetry.entry import Entry, Phase
 from rayllm.telemetry.metrics_delta import MetricsDelta
@@ -19,6 +21,14 @@ class EventBatch:
     open: list[Entry]
     complete: bool  # `open` has every open request, not only those that have changed phase
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Plain tuples are pickled several times as fast as named ones."""
+        return _batch, (self.number, self.metrics, self.ended, list(map(tuple, self.open)), self.complete)
+
+
+def _batch(number: int, metrics: MetricsDelta, ended: list[Entry], rows: list[Any], complete: bool) -> EventBatch:
+    return EventBatch(number, metrics, ended, list(map(tuple.__new__, repeat(Entry), rows)), complete)
+
 
 class EventBuffer:
     """`trace` exports a request that has ended, and gives its trace's id."""
@@ -34,6 +44,10 @@ class EventBuffer:
     @property
     def empty(self) -> bool:
         return not (self._open or self._ended)
+
+    @property
+    def open_requests(self) -> int:
+        return len(self._open)
 
     @property
     def has_updates(self) -> bool:

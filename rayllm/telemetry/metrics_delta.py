@@ -46,9 +46,9 @@ class Histogram:
         self.counts = [0] * (len(bounds) + 1)  # not cumulative; the last is for what passes every bound
         self.sum = 0.0
 
-    def observe(self, value: float) -> None:
-        self.counts[bisect_left(self.bounds, value)] += 1
-        self.sum += value
+    def observe(self, value: float, times: int = 1) -> None:
+        self.counts[bisect_left(self.bounds, value)] += times
+        self.sum += value * times
 
 
 @dataclass(slots=True)

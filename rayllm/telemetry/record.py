@@ -24,6 +24,7 @@ _SERVERS_FAULTS = (
     Reason.PROXY_LOST,
 )
 _CLIENT_ID = re.compile(r"[!-~]{1,128}")
+_DECODING, _GAPS = Phase.DECODING, "inter_token_latency_seconds"
 _MARKS_KEPT = 128  # for a trace; a request that is preempted without end must not grow without end
 
 
@@ -76,6 +77,7 @@ class Record:
         self._ahead: int | None = None
         self._preemptions = self._recoveries = 0
         self._interrupted = False
+        self._observed = 0  # output tokens
         self._counted = (0, 0, 0)  # prompt, cached and output tokens
 
     def take_client_id(self, text: str) -> None:
@@ -91,7 +93,7 @@ class Record:
             self._mark(phase, now)
 
     def submit(self, request: Request, usage: Usage) -> None:
-        self.request, self._usage = request, usage
+        self.request, self._usage, self._observed = request, usage, usage.completion_tokens
         self.enter(Phase.ADMISSION)
 
     def admit(self) -> None:
@@ -113,19 +115,32 @@ class Record:
             self._counted = entry.prompt_tokens, entry.cached_tokens, entry.output_tokens
 
     def observe(self, outputs: Sequence[Output]) -> None:
-        """On the token path."""
-        now, last_token_s = monotonic(), self._last_token_s
+        """Call this once the usage has counted their tokens, which leaves out any that came after a stop string."""
+        now, timed = monotonic(), dict[int, bool]()  # by choice: whether its first output here has a token
         for output in outputs:
             if output.note is not None:
                 self._note(output.note, output.choice)
                 continue
-            if self.phase is not Phase.DECODING:
+            if self.phase is not _DECODING:
                 self._decoding(now)
-            if (before := last_token_s.get(output.choice)) is not None:
-                self._sink.metrics.histogram("inter_token_latency_seconds", self.model or "").observe(now - before)
-            last_token_s[output.choice] = now
+            if output.choice not in timed:
+                timed[output.choice] = bool(output.tokens)
+                self._observe_gap(output.choice, now)
             if output.reason is not None:
                 self._running.discard(output.choice)
+        if self._usage is not None:
+            self._observe_together(self._usage.completion_tokens - self._observed - sum(timed.values()))
+            self._observed = self._usage.completion_tokens
+
+    def observe_tokens(self, choice: int, count: int) -> None:
+        """Likewise, for one output that has only tokens. Nearly every token comes this way."""
+        now = monotonic()
+        if self.phase is not _DECODING:
+            self._decoding(now)
+        self._observe_gap(choice, now)
+        self._observed += count
+        if count > 1:
+            self._observe_together(count - 1)
 
     def stop_clock(self) -> None:
         """The request is over, but its reason is not yet known."""
@@ -216,6 +231,16 @@ class Record:
         if self._first_token_s is None:
             self._first_token_s = now - self.started_s
             self._sink.metrics.histogram("time_to_first_token_seconds", self.model or "").observe(self._first_token_s)
+
+    def _observe_gap(self, choice: int, now: float) -> None:
+        if (before := self._last_token_s.get(choice)) is not None:
+            self._sink.metrics.histogram(_GAPS, self.model or "").observe(now - before)
+        self._last_token_s[choice] = now
+
+    def _observe_together(self, tokens: int) -> None:
+        """Each of these came at the same time as the token before it."""
+        if tokens > 0:
+            self._sink.metrics.histogram(_GAPS, self.model or "").observe(0.0, tokens)
 
     def _mark(self, what: Phase | Event, now: float) -> None:
         if len(self.marks) < _MARKS_KEPT:

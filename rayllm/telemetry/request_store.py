@@ -146,11 +146,14 @@ class RequestStore:
     def open_entries(self) -> Iterator[Entry]:
         return chain(self._detached.values(), *(requests.open.values() for requests in self._ingresses.values()))
 
+    @property
+    def in_flight(self) -> int:
+        return len(self._detached) + sum(len(requests.open) for requests in self._ingresses.values())
+
     def totals(self) -> Totals:
         """A batch brings a request's end and its count together, so each request is in exactly one of the two."""
-        in_flight = len(self._detached) + sum(len(requests.open) for requests in self._ingresses.values())
         ended = sum(count for key, count in self.metrics.counters.items() if key[0] == "requests_ended")
-        return Totals(deepcopy(self.metrics), in_flight + ended, in_flight, len(self._ingresses))
+        return Totals(deepcopy(self.metrics), self.in_flight + ended, self.in_flight, len(self._ingresses))
 
     def _count_rest(self, reported: Entry, ending: Entry) -> None:
         """What an ingress would have counted between its last report on a request and that request's end."""

@@ -1,7 +1,7 @@
 """Token ids to text, one token at a time."""
 
 from codecs import utf_8_decode
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 
 
 class Detokenizer:
@@ -25,6 +25,21 @@ class Detokenizer:
         data = self._pending + self._token_bytes[token]
         text, used = utf_8_decode(data, "replace", False)
         self._pending = data[used:]
+        return text
+
+    def push_all(self, tokens: Iterable[int]) -> str:
+        """What `push` would give for each, joined."""
+        data = self._pending
+        for token in tokens:
+            if token not in self._hidden:
+                data += self._token_bytes[token]
+        text, used = utf_8_decode(data, "replace", False)
+        self._pending = data[used:]
+        return text
+
+    def peek(self, tokens: Iterable[int]) -> str:
+        pending, text = self._pending, self.push_all(tokens)
+        self._pending = pending
         return text
 
     def flush(self) -> str:

@@ -36,6 +36,10 @@ class StopMatcher:
         self._held = ""
         return text
 
+    def may_end(self, text: str) -> bool:
+        """False if pushing this text cannot set `found`."""
+        return any(map((self._held + text).__contains__, self._stops))
+
     def flush(self) -> str:
         text, self._held = self._held, ""
         return text

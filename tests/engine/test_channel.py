@@ -41,7 +41,7 @@ MESSAGES = [
     ),
     Masks(bytes(range(256))),
     ModelRunnerOutput(1, 2, [1], [9], 0.25, ((3, (SCORE,)),), (), ((3, "why"),)),
-    Outputs(
+    Outputs.of(
         [
             Output("r", 0, (1,), (SCORE,), Reason.STOP),
             Output("r", 1, note=Note(Event.CRASH_CANDIDATE, 0, None, CrashRecord())),

@@ -5,6 +5,7 @@ import socket
 import threading
 from contextlib import contextmanager
 from functools import cache
+from itertools import dropwhile
 
 import uvicorn
 
@@ -58,30 +59,43 @@ class ScriptedStream:
         self.dropped = []
         self._request = request
         self._made = 0
+        self._relay = None
         self._notes = [Output(request.id, 0, note=Note(event)) for event in (Event.ADMITTED, Event.STARTED)]
         steps = [tokenizer.encode(step, False) if isinstance(step, str) else [step] for step in script]
         self._steps = iter([*(one for step in steps for one in step), tokenizer.end_ids[0]])
         while self._made < len(request.choices[0].output):
             self._made += isinstance(next(self._steps), int)
 
+    def relay(self, relay):
+        self._relay = relay
+
     async def read(self):
+        while not (outputs := await self._next()):
+            pass
+        return outputs
+
+    async def _next(self):
         if self._notes:
             notes, self._notes = self._notes, []
             return notes
         await asyncio.sleep(0)
         if isinstance(step := next(self._steps), float):
             await asyncio.sleep(step)
-            return await self.read()
+            return []
         if isinstance(step, Exception):
             raise step
         self._made += 1
-        return [self._output(choice, step) for choice in self._request.choices if choice.index not in self.dropped]
+        outputs = [self._output(choice, step) for choice in self._request.choices if choice.index not in self.dropped]
+        return list(dropwhile(self._relayed, outputs))
 
     def drop(self, choice):
         self.dropped.append(choice)
 
     def close(self):
-        self.closed = True
+        self.closed, self._relay = True, None
+
+    def _relayed(self, output):
+        return self._relay and not any(output[3:]) and self._relay(output.choice, list(output.tokens))
 
     def _output(self, choice, token):
         sampling = self._request.sampling

@@ -12,6 +12,7 @@ from ray.exceptions import RayError, RayTaskError
 from ray.serve.handle import DeploymentHandle
 
 from rayllm.errors import Reason, RequestError
+from rayllm.frontend.backend import Relay
 from rayllm.frontend.resume import Interrupted
 from rayllm.protocol.channel import Address, listen
 from rayllm.protocol.request import Event, Output, Request
@@ -43,7 +44,8 @@ class Attempt:
         self._unfinished = {choice.index for choice in request.choices}
         self._dropped: set[int] = set()
         self._outputs: list[Output] = []
-        self._updated = asyncio.Event()
+        self._relay: Relay | None = None
+        self._waiter: asyncio.Future[None] | None = None
         # In the HTTP request's context all its attempts would share an id, by which Serve's router tells calls apart.
         self._response: Any = contextvars.Context().run(
             replicas.generate.remote, replace(request, id=self.id), receiver.address, checkpoint, order=order
@@ -61,6 +63,9 @@ class Attempt:
         outputs, self._outputs = self._outputs, []
         return outputs
 
+    def relay(self, relay: Relay) -> None:
+        self._relay = relay
+
     def drop(self, choice: int) -> None:
         self._dropped.add(choice)
         self._outputs = [output for output in self._outputs if output.choice != choice]
@@ -71,6 +76,7 @@ class Attempt:
     def close(self) -> None:
         if self._receiver.attempts.pop(self.id, None) is None:
             return
+        self._relay = None  # it refers back to this
         if isinstance(self.error, Interrupted):
             self.error.recovered()  # no reader took it over
         if self.link and self._unfinished:
@@ -78,6 +84,15 @@ class Attempt:
         if not self._call.done() and (self.link is None or self.link.transport.is_closing()):
             self._response.cancel()
             self._call.cancel()
+
+    def push_tokens(self, choice: int, tokens: list[int], link: IngressLink) -> None:
+        """A reader that still waits has had all the earlier outputs, so the relay keeps their order."""
+        try:
+            if self._relay and self._waiter and not self._waiter.done() and self._relay(choice, tokens):
+                return
+        except Exception as error:  # it must end only this request, and not the link
+            self.fail(error)
+        self.push(Output(self.id, choice, tuple(tokens)), link)
 
     def push(self, output: Output, link: IngressLink) -> None:
         if output.note and output.note.event is Event.ADMITTED:
@@ -92,7 +107,7 @@ class Attempt:
                 return
             self._unfinished.discard(output.choice)
         self._outputs.append(output)
-        self._updated.set()
+        self._wake()
 
     @property
     def running(self) -> bool:
@@ -102,15 +117,19 @@ class Attempt:
         """The reader gets it after the outputs that have already arrived."""
         if self.running:
             self.error = error
-            self._updated.set()
+            self._wake()
 
-    async def _wait(self) -> None:
+    def _wake(self) -> None:
+        if self._waiter is not None and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    def _wait(self) -> asyncio.Future[None]:
         if error := self.error:
             if isinstance(error, Interrupted):
                 self.error = Interrupted()  # from here on, its `recovered` is the reader's to call
             raise error
-        self._updated.clear()
-        await self._updated.wait()
+        self._waiter = asyncio.get_running_loop().create_future()
+        return self._waiter
 
     async def _await_call(self) -> None:
         try:
@@ -147,8 +166,8 @@ class TokenReceiver:
 
     def _received(self, link: IngressLink, message: ToIngress) -> None:
         match message:
-            case Outputs(outputs):
-                self._dispatch(link, outputs)
+            case Outputs():
+                self._dispatch(link, message)
             case Ping(load):
                 self._balancer.reported(link.peer, load)
             case Cached(prefix):
@@ -157,8 +176,13 @@ class TokenReceiver:
                 link.peer = replica
                 self.links.add(link)
 
-    def _dispatch(self, link: IngressLink, outputs: list[Output]) -> None:
-        for output in outputs:
+    def _dispatch(self, link: IngressLink, outputs: Outputs) -> None:
+        for plain, output in outputs.runs():
+            for request_id, choice, tokens in plain:
+                if attempt := self.attempts.get(request_id):
+                    attempt.push_tokens(choice, tokens, link)
+            if output is None:
+                return
             if attempt := self.attempts.get(output.request_id):
                 attempt.push(output, link)
             elif output.note and output.note.event is Event.ADMITTED:

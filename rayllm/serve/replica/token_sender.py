@@ -57,7 +57,7 @@ class TokenSender:
                 elif output.reason is not None:
                     self._end_choice(delivery, output.choice)
         for link, batch in batches.items():
-            link.send(Outputs(batch))
+            link.send(Outputs.of(batch))
 
     def ping(self, load: int) -> None:
         """It also lets an ingress tell a long step from a replica that has frozen, or whose node is gone."""

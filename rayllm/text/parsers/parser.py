@@ -29,7 +29,7 @@ class OutputParser:
         self._reader = Reader(on_wait=lambda: self._calls.flush())
         self._writer = EventWriter(parallel)
         self._calls = CallReader(self._reader, self._writer, tools)
-        self._plain = False  # all that is still to come is content
+        self.plain = False  # all that is still to come is content
         if syntax is HARMONY:
             self._steps = harmony.read(self._reader, self._writer, tools)
         else:
@@ -41,7 +41,7 @@ class OutputParser:
         return self._writer.calls
 
     def feed(self, text: str) -> list[ParserEvent]:
-        if self._plain:
+        if self.plain:
             return [Content(text)] if text else []
         self._reader.append(text)
         next(self._steps, None)
@@ -69,7 +69,7 @@ class OutputParser:
         else:
             reader.take_run(run_without(""))
             writer.content(reader.release())
-            self._plain = True
+            self.plain = True
         writer.keep_space()
 
     def _thought(self) -> Step[None]:

@@ -16,6 +16,7 @@ from rayllm.api.dialect import KEEP_ALIVE, GenerationRequest, Json, encode
 from rayllm.api.errors import openai_error, status_of
 from rayllm.config import ServiceConfig
 from rayllm.errors import Reason, RequestError
+from rayllm.serve.ingress.http.eager import start_eagerly
 from rayllm.serve.proxy.haproxy_config import CLIENT_ID_HEADER
 from rayllm.telemetry.entry import Phase
 from rayllm.telemetry.record import Record
@@ -37,6 +38,7 @@ _EVENT_STREAM = (
 _CHARSET = re.compile(r'charset="?([\w-]+)')
 _FIELD = re.compile(r"\w+")
 _finishing: set[asyncio.Task[None]] = set()  # the loop itself keeps no task alive
+_queued: dict[asyncio.AbstractEventLoop, list["Exchange"]] = {}  # those with bytes to send in a loop's next turn
 
 
 class Exchange:
@@ -61,8 +63,10 @@ class Exchange:
         self._streams = False
         self._started = False
         self._ending = False
-        self._sending = False
+        self.sending = False
         self._unsent: bytes | memoryview = b""  # the rest of a write that has begun
+        self._queued = b""  # by `write_soon`
+        self._blocked: asyncio.Future[None] | None = None  # a send of what was queued, which waits for the client
         self._last_send_s = monotonic()
 
     @property
@@ -105,6 +109,10 @@ class Exchange:
                 self.record.finish(Reason.REQUEST_FAILED, type(error).__name__)
                 problem = f"The server met an internal error. Its log has the cause, under {self.record.id}."
                 await self._report(RequestError(problem, Reason.REQUEST_FAILED))
+        finally:
+            self._queued = b""
+            if self._blocked is not None:
+                self._blocked.cancel()
 
     async def read_body(self) -> bytes:
         most = self._config.max_body_bytes
@@ -149,8 +157,31 @@ class Exchange:
         if not self._started:
             await self._start(200, _EVENT_STREAM)
 
+    def write_soon(self, data: bytes) -> None:
+        """Not while it is `sending`. A step's writes to all streams go together, so HAProxy wakes less often."""
+        if data and not self._queued:
+            if (exchanges := _queued.get(loop := asyncio.get_running_loop())) is None:
+                exchanges = _queued[loop] = []
+                loop.call_soon(_send_queued, loop)
+            exchanges.append(self)
+        self._queued += data
+
+    def send_queued(self) -> None:
+        data, self._queued, self._last_send_s = self._queued, b"", monotonic()
+        try:
+            if data and (
+                blocked := start_eagerly(self._send({"type": "http.response.body", "body": data, "more_body": True}))
+            ):
+                self.sending, self._blocked = True, blocked
+                blocked.add_done_callback(self._unblocked)
+        except Exception as error:
+            self._lose(error)
+
     async def write(self, data: bytes, more: bool = True) -> None:
-        self._sending, self._last_send_s = True, monotonic()
+        if self._blocked is not None:
+            await asyncio.wait([self._blocked])
+        data, self._queued = self._queued + data, b""
+        self.sending, self._last_send_s = True, monotonic()
         if len(data) > _PIECE_BYTES:
             rest = memoryview(data)
             while len(rest) > _PIECE_BYTES:
@@ -159,12 +190,21 @@ class Exchange:
                 self._last_send_s = monotonic()
             data = bytes(rest)
         await self._send({"type": "http.response.body", "body": data, "more_body": more})
-        self._sending, self._unsent = False, b""
+        self.sending, self._unsent = False, b""
 
     async def end(self, data: bytes) -> None:
         self._streams = False
         await self.write(data, more=False)
         self._ending = True  # `receive` now reports a disconnect, which is no hang-up
+
+    def _unblocked(self, blocked: asyncio.Future[None]) -> None:
+        self.sending, self._blocked = False, None
+        if not blocked.cancelled() and (error := blocked.exception()):
+            self._lose(error)
+
+    def _lose(self, error: BaseException) -> None:
+        logger.debug("%s lost its connection.", self.record.id, exc_info=error)
+        self._interrupt(Reason.CLIENT_DISCONNECTED)
 
     def _finish(self, reason: Reason, detail: str = "") -> None:
         """A proxy's death looks like a hang-up. Only the record waits to learn which it was: the work has stopped."""
@@ -214,8 +254,8 @@ class Exchange:
         try:
             while (await self._receive())["type"] != "http.disconnect":
                 pass
-        except Exception:  # a connection that cannot be read is gone too
-            logger.debug("%s lost its connection.", self.record.id, exc_info=True)
+        except Exception as error:  # a connection that cannot be read is gone too
+            self._lose(error)
         self._interrupt(Reason.CLIENT_DISCONNECTED)
 
     async def _watch_timeouts(self) -> None:
@@ -224,7 +264,7 @@ class Exchange:
         self._last_send_s = monotonic()
         while True:
             silence_s = monotonic() - self._last_send_s
-            if self._sending:
+            if self.sending:
                 if silence_s >= timeout_s:
                     break
                 await asyncio.sleep(min(timeout_s - silence_s, every_s))
@@ -236,6 +276,9 @@ class Exchange:
         self._interrupt(Reason.CLIENT_TOO_SLOW)
 
     async def _keep_alive(self, timeout_s: float) -> bool:
+        if self._queued:  # which ends the silence, and must go first: a keep-alive may be a numbered event
+            self.send_queued()
+            return True
         self._last_send_s = monotonic()
         try:
             async with asyncio.timeout(timeout_s):
@@ -244,6 +287,11 @@ class Exchange:
         except TimeoutError:
             return False
         return True
+
+
+def _send_queued(loop: asyncio.AbstractEventLoop) -> None:
+    for exchange in _queued.pop(loop):
+        exchange.send_queued()
 
 
 def _advice(error: RequestError) -> _Headers:

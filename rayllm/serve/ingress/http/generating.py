@@ -96,6 +96,16 @@ class ModelRoutes:
             await exchange.write(data)
         exchange.keep_alive = reply.keep_alive
         assembler, record, bulky = generation.assembler, exchange.record, reply.bulky
+
+        def relay(choice: int, tokens: list[int]) -> bool:
+            if exchange.sending or (delta := assembler.extend(choice, tokens)) is None:
+                return False
+            record.observe_tokens(choice, len(tokens))
+            exchange.write_soon(reply.update((delta,)))
+            return True
+
+        if not bulky:
+            generation.relay(relay)
         reason = Reason.STOP
         while True:
             deltas = await generation.read(record.observe)

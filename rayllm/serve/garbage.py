@@ -1,0 +1,46 @@
+"""When a process that serves requests runs Python's garbage collector.
+
+A full collection visits every open request, which takes as long as ten GPU steps if 10,000 wait. Python would run one
+whenever a quarter as many objects again have become old, though reference counting frees nearly all of those.
+"""
+
+import asyncio
+import gc
+import sys
+from collections.abc import Callable
+
+from rayllm.serve.lifecycle import repeat
+
+CHECK_EVERY_S = 1.0
+BLOCKS_PER_REQUEST = 1024  # of Python's allocator: more than an open request with a short prompt holds
+
+_YOUNG = 4000  # objects. Only those that outlive a step count, unless one step makes more
+_NEVER = (1 << 31) - 1
+_YOUNG_COLLECTIONS = 10  # of the middle generation, before a full one is worth its time
+
+
+class GarbagePolicy:
+    """For the whole process. Young objects are collected as usual, and all objects only by `check`."""
+
+    def __init__(self, open_requests: Callable[[], int]) -> None:
+        self._open_requests = open_requests
+        self._live_blocks = sys.getallocatedblocks()
+        gc.set_threshold(_YOUNG, 0, _NEVER)
+
+    def check(self) -> None:
+        """Collects when that holds up no request, or when memory has grown by more than the open requests explain."""
+        if gc.get_count()[2] < _YOUNG_COLLECTIONS:
+            return
+        requests = self._open_requests()
+        if not requests or sys.getallocatedblocks() > 2 * self._live_blocks + BLOCKS_PER_REQUEST * requests:
+            gc.collect()
+            self._live_blocks = sys.getallocatedblocks()
+
+
+def keep_collecting(open_requests: Callable[[], int]) -> asyncio.Task[None]:
+    policy = GarbagePolicy(open_requests)
+
+    async def check() -> None:
+        policy.check()
+
+    return repeat(check, CHECK_EVERY_S)
