@@ -91,7 +91,10 @@ class Driver:
 
 
 def decoding(sequences, length, waiting=0, lacking="rows", steps=1024):
-    """Seconds a step for each part, and for the worst step, while `waiting` requests lack "rows" or "blocks"."""
+    """Seconds a step for each part, and for the worst step, while `waiting` requests lack "rows" or "blocks".
+
+    The last figure is the worst step while those requests arrive, with their admission.
+    """
     output, shared = 4096, max(0, length - 1024)  # long prompts begin alike, or the set-up would take minutes
     pool_tokens = shared + sequences * (length - shared + output + 2 * BLOCK)
     driver = Driver(sequences + (lacking == "blocks"), pool_tokens)
@@ -109,9 +112,10 @@ def decoding(sequences, length, waiting=0, lacking="rows", steps=1024):
 
     filling_s = [timed_step(range(waiting)[first : first + ARRIVALS]) for first in range(0, waiting, ARRIVALS)]
     driver.spent_s.clear()
-    worst_s = max(filling_s + [timed_step() for _ in range(steps)])
+    worst_s = max(timed_step() for _ in range(steps))
     assert (len(driver.scheduler.batcher.running), len(driver.scheduler.batcher.waiting)) == (sequences, waiting)
-    return {part: sum(driver.spent_s[part]) / steps for part in PARTS} | {"worst step": worst_s}
+    means_s = {part: sum(driver.spent_s[part]) / steps for part in PARTS}
+    return means_s | {"worst step": worst_s, "worst filling": max(filling_s, default=0.0)}
 
 
 def admitting(waiting, deadline, tenants=1, urgent=False, arrivals=600, queued_s=None):
@@ -140,7 +144,9 @@ def admitting(waiting, deadline, tenants=1, urgent=False, arrivals=600, queued_s
 def main():
     logging.disable(logging.WARNING)
     gc.freeze()  # as Serve does once a replica has started
-    print(f"{'256 decoding, µs a step':44}" + "".join(f"{part:>15}" for part in (*PARTS, "worst step")))
+    print(
+        f"{'256 decoding, µs a step':44}" + "".join(f"{part:>15}" for part in (*PARTS, "worst step", "worst filling"))
+    )
     for length, waiting, lacking in (
         (128, 0, "rows"),
         (100_000, 0, "rows"),

@@ -9,6 +9,7 @@ import contextlib
 import json
 import os
 import random
+import re
 import statistics
 import time
 from collections import Counter
@@ -23,6 +24,7 @@ ROLES = ("HAProxy", "ingress", "replica", "supervisor", "ledger", "Ray")
 PROMPT_WORDS, OUTPUT_TOKENS = 220, 512  # about 256 tokens in the template
 _WORDS = "the of and to in is that it for on was with as by at from this be or an".split()  # noqa: SIM905
 _END = b"\r\n0\r\n\r\n"  # of a chunked body
+_CHUNK_SIZE = re.compile(rb"\r\n[0-9a-fA-F]+\r\n")  # HAProxy may cut a long write within an event
 
 
 class Client(asyncio.Protocol):
@@ -54,7 +56,7 @@ class Client(asyncio.Protocol):
         began = time.perf_counter()
         self.transport.write(head + body)
         await asyncio.wait_for(self._ended, 300)
-        usage = json.loads(self._tail.split(b"data: ")[-2].partition(b"\n")[0])["usage"]
+        usage = json.loads(_CHUNK_SIZE.sub(b"", self._tail).split(b"data: ")[-2].partition(b"\n")[0])["usage"]
         assert usage["completion_tokens"] == output, usage
         return self._first_at - began, usage
 
@@ -149,7 +151,9 @@ def fake_server(max_num_seqs):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("loads", nargs="*", default=["128:1", "128:3", "1280:1", "1280:3", "1280:10"], help="a slowdown of 1 is an H100")
+    parser.add_argument(
+        "loads", nargs="*", default=["128:1", "128:3", "1280:1", "1280:3", "1280:10"], help="a slowdown of 1 is an H100"
+    )
     parser.add_argument("--seconds", type=int, default=15, help="of each load")
     options = parser.parse_args()
     loads = [tuple(map(int, load.split(":"))) for load in options.loads]

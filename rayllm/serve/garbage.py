@@ -14,7 +14,7 @@ from rayllm.serve.lifecycle import repeat
 CHECK_EVERY_S = 1.0
 BLOCKS_PER_REQUEST = 1024  # of Python's allocator: more than an open request with a short prompt holds
 
-_YOUNG = 4000  # objects. Only those that outlive a step count, unless one step makes more
+_YOUNG = 2000  # objects. Only those that outlive a step count, unless one step makes more
 _NEVER = (1 << 31) - 1
 _YOUNG_COLLECTIONS = 10  # of the middle generation, before a full one is worth its time
 
@@ -29,6 +29,7 @@ class GarbagePolicy:
 
     def check(self) -> None:
         """Collects when that holds up no request, or when memory has grown by more than the open requests explain."""
+        gc.collect(0)  # a prompt counts as one object however long it is, so long ones must not pile up
         if gc.get_count()[2] < _YOUNG_COLLECTIONS:
             return
         requests = self._open_requests()

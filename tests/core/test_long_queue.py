@@ -48,7 +48,9 @@ def test_throughput_predicts_what_the_simulator_would(monkeypatch, traffic, rows
             monkeypatch.setattr(timeline, "MAX_SIMULATED", most)
             finishes_s.append(Timeline(batcher.waiting.columns(()), batcher, rates, 0.0).finish_s)
         ratios = finishes_s[0] / finishes_s[1]
-        print(traffic, rows, blocks, np.percentile(ratios, [0, 1, 50, 99, 100]).round(2), ratios[-1].round(2))
+        assert 0.98 < ratios[-1] < 1.1
+        assert 0.98 < np.median(ratios) < 1.1
+        assert 0.75 < np.percentile(ratios, 5) <= np.percentile(ratios, 95) < 1.35
 
 
 @pytest.mark.parametrize("tenants", [1, 3])

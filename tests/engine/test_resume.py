@@ -29,6 +29,9 @@ class Attempts:
             raise step
         return [step]
 
+    def relay(self, relay):
+        self.offer = relay
+
     def close(self):
         pass
 

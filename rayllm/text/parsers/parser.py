@@ -49,7 +49,7 @@ class OutputParser:
 
     def finish(self) -> list[ParserEvent]:
         """The events that were held back. Call it once, when the text has ended for any reason."""
-        self._reader.ended = True
+        self._reader.end()
         return self.feed("")
 
     def _reply(self, thinking: bool) -> Step[None]:

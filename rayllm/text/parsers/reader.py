@@ -36,6 +36,9 @@ class Reader:
         self._text = self._text[self._at :] + text  # what is left unread is shorter than a marker
         self._at = 0
 
+    def end(self) -> None:
+        self.ended, self._on_wait = True, lambda: None  # it never waits again, and the callback refers back to it
+
     def release(self) -> str:
         """All that was read since the last release."""
         text = "".join(self._held)

@@ -90,8 +90,8 @@ class Exchange:
                     reason = await handler(self)
             finally:
                 self._ending = True
-                for watcher in self._watchers:
-                    watcher.cancel()
+                while self._watchers:  # each refers back to this, and would leave the request to the garbage collector
+                    self._watchers.pop().cancel()
             self.record.finish(reason or Reason.STOP)
         except asyncio.CancelledError:
             # Serve cancels at a hang-up, sometimes before it has told us of one.
