@@ -3,7 +3,7 @@
     python -m benchmarks.workloads [--llama-server PATH] [--gguf PATH] [--gguf-q8 PATH] [--runs N] [WORKLOAD ...]
 
 With --gguf it compares 16-bit weights, and with --gguf-q8 `quantization: int8` and Q8_0. Each run is logged to stderr.
-It exits with 1 if a 16-bit ratio is below its floor.
+It exits with 1 if a workload neither leads llama.cpp by 1.5 times nor reaches 85% of the machine's limit.
 """
 
 import argparse
@@ -13,6 +13,7 @@ import sys
 from collections import defaultdict
 from typing import NamedTuple
 
+from benchmarks.machine_limit import Machine, limit
 from benchmarks.servers import add_peer_options, servers
 from rayllm.bench.client import Target
 from rayllm.bench.discovery import discover
@@ -20,8 +21,9 @@ from rayllm.bench.loops import Run
 from rayllm.bench.report import figure
 from rayllm.bench.summary import summarise
 from rayllm.bench.workloads import WORKLOADS
+from tests.support.server import SMOL
 
-FLOORS = {"solo": 1.0, "chat": 1.4, "long": 1.4, "prefix": 3.4}
+LEAD, SHARE_OF_LIMIT = 1.5, 0.85
 
 
 class Figures(NamedTuple):
@@ -57,24 +59,27 @@ def print_table(headings, rows):
 
 
 def compare(options, gguf, quantization):
-    """Prints the medians, and returns each workload's ratio of throughputs."""
-    ratios, speeds, latencies = {}, [], []
+    """Prints the medians, and returns whether a workload missed both targets."""
+    missed, speeds, latencies, machine = False, [], [], Machine.measure()
     for name, by_server in take_runs(options, gguf, quantization).items():
         medians = [Figures(*map(statistics.median, zip(*runs, strict=True))) for runs in by_server.values()]
         speeds.append([name])
         for median, runs in zip(medians, by_server.values(), strict=True):
             spread = f" ({figure(min(runs).tokens_per_s)} to {figure(max(runs).tokens_per_s)})" * (len(runs) > 1)
             speeds[-1].append(figure(median.tokens_per_s) + spread)
+        ours, most = medians[0].tokens_per_s, limit(machine, SMOL, WORKLOADS[name], int8=bool(quantization))
         if options.llama_server:
-            ratios[name] = medians[0].tokens_per_s / medians[1].tokens_per_s
-            speeds[-1].append(f"{ratios[name]:.2f}")
+            speeds[-1].append(f"{ours / medians[1].tokens_per_s:.2f}")
+            missed |= ours < min(LEAD * medians[1].tokens_per_s, SHARE_OF_LIMIT * most)
+        speeds[-1] += [figure(most), f"{ours / most:.0%}"]
         waits = [median.first_token_s for median in medians] + [median.worst_pause_s for median in medians]
         latencies.append([name, *(f"{wait:.2f}" for wait in waits)])
     peer = ["llama.cpp"] if options.llama_server else []
     print(f"{quantization or '16-bit'} weights, {f'median of {options.runs}' if options.runs > 1 else 'one run'}:\n")
-    print_table(["Workload", "Output tokens/s: rayllm", *peer, *["Ratio"] * len(peer)], speeds)
+    print(f"The machine: {machine}\n")
+    print_table(["Workload", "Output tokens/s: rayllm", *peer, *["Ratio"] * len(peer), "Limit", "Of the limit"], speeds)
     print_table(["Workload", "Median first token, s: rayllm", *peer, "Worst pause, s: rayllm", *peer], latencies)
-    return ratios
+    return missed
 
 
 def main():
@@ -88,10 +93,10 @@ def main():
         parser.error(f"--runs must be at least 1, and each workload one of {', '.join(WORKLOADS)}")
     if len(set(options.workloads)) < len(options.workloads):
         parser.error("a workload is named twice, and its second run would come from the prefix cache")
-    ratios = compare(options, options.gguf, None) if options.gguf or not options.gguf_q8 else {}
+    missed = compare(options, options.gguf, None) if options.gguf or not options.gguf_q8 else False
     if options.gguf_q8:
-        compare(options, options.gguf_q8, "int8")
-    return int(any(ratio < FLOORS[name] for name, ratio in ratios.items()))
+        missed |= compare(options, options.gguf_q8, "int8")
+    return int(missed)
 
 
 if __name__ == "__main__":

@@ -51,7 +51,7 @@ class Scheduler:
         self.tuner = Tuner()
         self._cost = cost
         self._lengths = OutputLengths()
-        self._admission = AdmissionController(cost)
+        self._admission = AdmissionController(cost, self.tuner)
         self._bottlenecks = BottleneckDetector()
         self._quarantine = Quarantine()
         self._deadlines = Heap(lambda sequence: sequence.deadline)

@@ -19,6 +19,10 @@ COUNTERS = {
     "num_preemptions": ((), "Times that a sequence gave up its KV cache to another."),
     "recomputed_tokens": ((), "Tokens that preemption made the engine compute again."),
     "swapped_in_tokens": ((), "Tokens whose KV cache came back from host memory."),
+    "spec_decode_num_drafts": ((), "Drafts that were verified."),
+    "spec_decode_num_draft_tokens": ((), "Tokens in those drafts."),
+    "spec_decode_num_accepted_tokens": ((), "Draft tokens that were accepted."),
+    "spec_decode_num_accepted_tokens_per_pos": (("position",), "Accepted draft tokens, by their place in the draft."),
     "restarts": (("cause",), "Restarts of an engine's loop or workers, and replicas lost."),
     "requests_resumed": ((), "Times that a request went on after a fault of its engine, or on another ingress."),
 }

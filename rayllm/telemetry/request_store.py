@@ -117,9 +117,9 @@ class RequestStore:
         for replica, engine in health.engines.items():
             counted = known[replica] = known.pop(replica, MetricsDelta())
             for key, total in _engine_totals(model, engine):
-                if (growth := total - counted.counters[key]) > 0:
-                    counted.counters[key] = total
-                    self.metrics.counters[key] += 0 if first else growth
+                growth = max(total - counted.counters[key], 0)
+                counted.counters[key] += growth
+                self.metrics.counters[key] += 0 if first else growth
         _trim(known)
         seen = self._recoveries[model]
         for recovery in health.recoveries:
@@ -186,6 +186,7 @@ class RequestStore:
     def _start_at_zero(self) -> None:
         """Prometheus misses the first increase of a series that it has not seen before."""
         values: dict[str, Iterable[str]] = {"reason": Reason, "finished_reason": ("stop", "length"), "cause": Cause}
+        values["position"] = ()  # only an engine knows how long its drafts may be
         for model in self.health:
             for name, (labels, _) in COUNTERS.items():
                 for rest in [(str(value),) for value in values[labels[0]]] if labels else [()]:
@@ -201,6 +202,12 @@ def _engine_totals(model: str, engine: EngineStatus) -> Iterator[tuple[tuple[str
     yield ("swapped_in_tokens", model), engine.swapped_in_tokens
     for cause, count in engine.restart_causes:
         yield ("restarts", model, cause.value), count
+    if drafted := engine.speculation:
+        yield ("spec_decode_num_drafts", model), drafted.drafts
+        yield ("spec_decode_num_draft_tokens", model), drafted.draft_tokens
+        yield ("spec_decode_num_accepted_tokens", model), sum(drafted.accepted_by_position)
+        for position, count in enumerate(drafted.accepted_by_position):
+            yield ("spec_decode_num_accepted_tokens_per_pos", model, str(position)), count
 
 
 def _trim(table: dict[str, None] | dict[str, MetricsDelta]) -> None:

@@ -67,6 +67,18 @@ def test_it_never_costs_more_than_3_percent_and_gains_when_it_can(acceptance, st
     assert ratio < (0.45 if (acceptance, streams) == (0.9, 1) else 1.03)
 
 
+@pytest.mark.parametrize(("acceptance", "admitted"), [(0.9, True), (0.1, False)])
+def test_a_deadline_that_only_drafts_can_meet_is_admitted_if_they_are_being_accepted(acceptance, admitted):
+    world = roomy(400, method="draft_model", max_num_seqs=64, max_num_batched_tokens=64)
+    world.acceptance = acceptance
+    (first,) = world.submit(PROMPT, 900)
+    while len(first.tokens) < 400:
+        world.turn()
+    (second,) = world.submit([2, *PROMPT], 300, timeout_s=0.9 * seconds(None, 0, streams=2))
+    world.settle()
+    assert (second.reason, len(second.tokens)) == ((Reason.LENGTH, 300) if admitted else (Reason.OVERLOADED, 0))
+
+
 def test_drafts_come_back_when_they_begin_to_be_accepted():
     world = roomy(400, method="ngram")
     world.acceptance = 0

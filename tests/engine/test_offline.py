@@ -41,6 +41,7 @@ def test_a_seeded_request_is_the_same_alone_in_a_batch_in_chunks_from_the_cache_
 
     for swap_space in (0, 0.1):
         pool = {"kv_cache_memory_bytes": 160 * TOKEN_BYTES[name], "max_model_len": 160, "swap_space": swap_space}
+        pool["speculative_config"] = {"num_speculative_tokens": 0}  # slots for drafts would keep the last one waiting
         with LLM(model, max_num_batched_tokens=7, enable_prefix_caching=False, **pool) as tight:
             # The worst forecast there can be, so that more is admitted than fits. The newest is the one preempted.
             tight._engine._scheduler._lengths.expected_len = lambda sequence: len(sequence.tokens) + 1

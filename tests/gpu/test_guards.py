@@ -72,7 +72,7 @@ def test_a_graph_reads_the_buffer_that_it_captured_and_not_the_one_that_took_its
 def test_a_graph_fails_once_a_buffer_that_it_captured_is_freed():
     def run():
         echo = Echo()
-        echo.inputs.tokens = echo.inputs.tokens.clone()
+        echo.inputs.tokens, echo.inputs._following = echo.inputs.tokens.clone(), None  # two views of one buffer
         return echo.run()
 
     assert run() == PROMPT

@@ -31,7 +31,7 @@ def test_llama_70b_builds_on_the_meta_device_with_the_right_shards(size, weight_
         layers = [built[start : start + 4] for start in range(2, len(built), 4)]  # after the embedding and the head
         shapes = [(10240 // size, 8192), (8192, 8192 // size), (57344 // size, 8192), (8192, 28672 // size)]
         assert [[linear.weight.shape for linear in layer] for layer in layers] == [shapes] * 80
-        ends = decoder.embedding.table, decoder.head.linear
+        ends = decoder.embedding.table, decoder.projection.linear
         assert [linear.weight.shape for linear in ends] == [(128256 // size, 8192)] * 2
         assert decoder.embedding.vocab == range(rank * 128256 // size, (rank + 1) * 128256 // size)
         held = sum(linear.weight.nbytes for layer in (*layers, ends) for linear in layer)

@@ -4,16 +4,17 @@ import math
 
 from rayllm.core.admission.forecast import MAX_AGE_S, MAX_DRIFT, Forecast
 from rayllm.core.batcher import Batcher
-from rayllm.core.cost import CostModel
+from rayllm.core.cost import CostModel, Rates
 from rayllm.core.sequence import Sequence
+from rayllm.core.speculation.tuner import Tuner
 from rayllm.errors import Reason, RequestError
 
 TENANT_SHARE = 4  # a tenant may hold this many times the room that is left: at most four fifths of the queue
 
 
 class AdmissionController:
-    def __init__(self, cost: CostModel) -> None:
-        self._cost = cost
+    def __init__(self, cost: CostModel, tuner: Tuner) -> None:
+        self._cost, self._tuner = cost, tuner
         self._forecast: Forecast | None = None
 
     def admit(self, batcher: Batcher, arrivals: list[Sequence], any_deadline: bool, now: float, free_at: float) -> None:
@@ -33,6 +34,15 @@ class AdmissionController:
         """Work has come, or been lost, that no forecast allowed for."""
         self._forecast = None
 
+    def _rates(self, batcher: Batcher) -> Rates:
+        """With what drafts save when all the admitted sequences decode at once, and so at the least."""
+        rates, rows = self._cost.rates, len(batcher.running) + len(batcher.waiting)
+        if not 0 < rows <= batcher.capacity.max_num_seqs:
+            return rates
+        context = batcher.waiting.tokens + sum(len(sequence.tokens) for sequence in batcher.running)
+        saved_s = rates.decode_s(rows, context) * (1 - 1 / self._tuner.speedup(rates, rows, context / rows))
+        return rates._replace(step=max(rates.step - saved_s, 0.0))
+
     def _check_room(self, batcher: Batcher, arrivals: list[Sequence], now: float, free_at: float) -> None:
         queue, capacity, tenant = batcher.waiting, batcher.capacity, arrivals[0].request.tenant
         own = queue.shares.get(tenant) if tenant else None
@@ -45,7 +55,7 @@ class AdmissionController:
             if queue and owned > TENANT_SHARE * room:
                 whose, forecast = "The queue" if room < 0 else "This API key's share of the queue", self._forecast
                 if forecast is None or now - forecast.made_at > max(MAX_AGE_S, MAX_DRIFT * forecast.backlog_s):
-                    forecast = self._forecast = Forecast(batcher, self._cost.rates, now, free_at)
+                    forecast = self._forecast = Forecast(batcher, self._rates(batcher), now, free_at)
                 # By then a tenth of the queue has gone, so that retries do not all fight for one place.
                 raise _refusal(f"{whose} is full: {held} {unit} wait (`max_queued_{unit}`).", forecast.backlog_s / 10)
 
@@ -53,7 +63,7 @@ class AdmissionController:
         if self._forecast and (estimate := self._forecast.estimate(arrivals, now)):
             late_s, harm_s = estimate
         else:
-            with_them = self._forecast = Forecast(batcher, self._cost.rates, now, free_at)
+            with_them = self._forecast = Forecast(batcher, self._rates(batcher), now, free_at)
             if not with_them.any_late:
                 return
             late_s, harm_s = with_them.late_s(arrivals), 0.0

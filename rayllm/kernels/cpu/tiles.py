@@ -12,7 +12,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from rayllm.kernels.cpu.jit import LANES, REGISTERS, ZEN
+from rayllm.kernels.cpu.jit import LANES, REGISTERS
 from rayllm.kernels.cpu.pointers import BFLOAT16, FLOAT32, INT64, WORD, call, instruction
 from rayllm.kernels.cpu.vectors import (
     IR_FLOATS,
