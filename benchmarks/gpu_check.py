@@ -41,6 +41,8 @@ TESTS = {
     "steps": ["tests/gpu/test_steps.py", "-k", "every_kind"],
     "speculation": ["tests/gpu/test_speculation.py", "-k", "not (eagle3 or mtp)"],
     "speculation-heads": ["tests/gpu/test_speculation.py", "-k", "eagle3 or mtp"],
+    "adapters": ["tests/gpu/test_extras.py", "-k", "adapters"],
+    "pooling-and-images": ["tests/gpu/test_extras.py", "-k", "not adapters"],
     "ranks": ["tests/gpu/test_ranks.py", "-k", "not killed and not own_gpus and not fused"],
     "all-reduce": ["tests/gpu/test_collectives.py", "-k", "same_bits or two_ranks"],
     "all-reduce-faults": ["tests/gpu/test_collectives.py", "-k", "not (same_bits or two_ranks or own_gpus)"],

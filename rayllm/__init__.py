@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from rayllm.errors import ConfigError, EngineError, RequestError
 
 if TYPE_CHECKING:
-    from rayllm.frontend.inputs import TextPrompt, TokensPrompt
+    from rayllm.frontend.inputs import LoRARequest, TextPrompt, TokensPrompt
     from rayllm.frontend.params import SamplingParams, StructuredOutputsParams
     from rayllm.frontend.results import CompletionOutput, Logprob, RequestOutput
     from rayllm.llm import LLM
@@ -16,6 +16,7 @@ __all__ = [
     "CompletionOutput",
     "ConfigError",
     "EngineError",
+    "LoRARequest",
     "Logprob",
     "RequestError",
     "RequestOutput",
@@ -29,7 +30,7 @@ __all__ = [
 _HOMES = {
     "LLM": "llm",
     **dict.fromkeys(["SamplingParams", "StructuredOutputsParams"], "frontend.params"),
-    **dict.fromkeys(["TextPrompt", "TokensPrompt"], "frontend.inputs"),
+    **dict.fromkeys(["LoRARequest", "TextPrompt", "TokensPrompt"], "frontend.inputs"),
     **dict.fromkeys(["CompletionOutput", "Logprob", "RequestOutput"], "frontend.results"),
 }
 

@@ -14,7 +14,7 @@ OnBytes = Callable[[int, int], None]  # hears how many have been downloaded, and
 
 INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"
-_ADAPTER = "adapter_config.json"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _GENERATION = "generation_config.json"
 _TEKKEN = "tekken.json"
 _METADATA = [
@@ -30,8 +30,14 @@ _METADATA = [
     "additional_chat_templates/*.jinja",
     "hf_quant_config.json",
     "quant*.json",  # see models/quant/side_files.py
+    "modules.json",  # this and the next three are sentence-transformers'
+    "*Pooling/config.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+    "preprocessor_config.json",
+    "processor_config.json",
     INDEX,
-    _ADAPTER,
+    ADAPTER_CONFIG,
 ]
 
 
@@ -45,6 +51,9 @@ def pinned(config: ModelConfig) -> ModelConfig:
         draft = _pinned_to(draft, draft_folder(draft))
         speculation = replace(config.speculative_config, model=draft.model, revision=draft.revision)
         config = replace(config, speculative_config=speculation)
+    adapters = tuple((name, _absolute(path)) for name, path in config.lora_modules)
+    allowed = config.allowed_lora_path and _absolute(config.allowed_lora_path)
+    config = replace(config, lora_modules=adapters, allowed_lora_path=allowed)
     if (source := _tokenizer_source(config)) is None:
         config = replace(config, tokenizer=None)
     else:
@@ -65,6 +74,17 @@ def draft_folder(draft: ModelConfig) -> Path:
         return metadata_folder(draft)
     except ConfigError as error:
         raise type(error)(f"Cannot find the `model` of `speculative_config`. {error}") from None
+
+
+def adapter_folder(config: ModelConfig, path: str, revision: str | None = None) -> Path:
+    """The folder of one of that model's adapters, downloaded if need be."""
+    if (folder := Path(path)).is_absolute() or folder.is_dir():
+        return folder
+    try:
+        source = ModelConfig(path, revision=revision, download_dir=config.download_dir)
+        return _download(source, [ADAPTER_CONFIG, ADAPTER_WEIGHTS], lambda done, total: None)
+    except ConfigError as error:
+        raise type(error)(f"Cannot find an adapter of `lora_modules`. {error}") from None
 
 
 def tekken_file(folder: Path) -> Path | None:
@@ -102,10 +122,10 @@ def weight_files(config: ModelConfig, progress: OnBytes = lambda done, total: No
     if config.load_format == "dummy":
         return []
     folder = metadata_folder(config)
-    if (folder / _ADAPTER).exists():
+    if (folder / ADAPTER_CONFIG).exists():
         raise ConfigError(
-            f"The model {config.model!r} has an {_ADAPTER}, and rayllm does not apply adapters. "
-            "Merge it with PEFT's `merge_and_unload`, or remove that file if it is merged already."
+            f"The model {config.model!r} has an {ADAPTER_CONFIG}. Serve its base model, and name the adapter in "
+            "`lora_modules`, or remove that file if it is merged already."
         )
     # As in transformers, a single file wins over an index, which an earlier save may have left.
     names = _shard_names(folder / INDEX) if (folder / INDEX).exists() and not (folder / _SINGLE).exists() else [_SINGLE]
@@ -151,6 +171,11 @@ def _overridden(values: dict[str, Any], overrides: dict[str, Any]) -> dict[str, 
 def _find(config: ModelConfig, progress: OnBytes) -> Path:
     folder = Path(config.model).expanduser()
     return folder if folder.is_dir() else _download(config, _METADATA, progress)
+
+
+def _absolute(path: str) -> str:
+    """A hub name stays as it is."""
+    return str(folder.absolute()) if (folder := Path(path).expanduser()).is_dir() else path
 
 
 def _pinned_to(config: ModelConfig, folder: Path) -> ModelConfig:

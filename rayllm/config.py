@@ -6,10 +6,12 @@ from dataclasses import dataclass, field
 from rayllm.errors import ConfigError
 from rayllm.setting_parser import about, parse_settings
 from rayllm.setting_values import (
+    as_adapters,
     as_choice,
     as_context,
     as_count,
     as_generation_overrides,
+    as_image_limit,
     as_json_object,
     as_labels,
     as_metric_name,
@@ -243,8 +245,43 @@ class ModelConfig:
             'Speculative decoding, such as {"model": "a smaller one"}. Default: n-gram lookup on a CPU, none on a GPU.',
         ),
     )
+    enable_lora: bool = field(default=False, metadata=about(as_switch, "Let requests name a LoRA adapter."))
+    lora_modules: tuple[tuple[str, str], ...] = field(
+        default=(), metadata=about(as_adapters, "Adapters as `name=path`, where a path is a folder or a hub name.")
+    )
+    max_loras: int = field(default=8, metadata=about(as_count(1), "Different adapters in one step."))
+    max_cpu_loras: int | None = field(
+        default=None, metadata=about(as_count(1), "Adapters that stay in host memory. Default: twice `max_loras`.")
+    )
+    max_lora_rank: int = field(default=16, metadata=about(as_count(1, 512), "The largest rank of an adapter."))
+    allowed_lora_path: str | None = field(
+        default=None, metadata=about(as_text, "A folder from which clients may load adapters. Default: they may not.")
+    )
+    runner: str = field(
+        default="auto",
+        metadata=about(
+            as_choice("auto", "generate", "pooling"), "generate, pooling, or auto: as the checkpoint shows."
+        ),
+    )
+    pooler_config: str | None = field(
+        default=None, metadata=about(as_json_object, 'Changes to the pooling, such as {"pooling_type": "MEAN"}.')
+    )
+    language_model_only: bool = field(default=False, metadata=about(as_switch, "Load no vision tower: text only."))
+    limit_mm_per_prompt: int | None = field(
+        default=None, metadata=about(as_image_limit, 'Images in one request, such as {"image": 4}. Default: 32.')
+    )
+    max_image_bytes: int = field(default=20 << 20, metadata=about(as_count(1), "The largest file of an image."))
+    max_image_pixels: int = field(default=1 << 25, metadata=about(as_count(1), "The most pixels, before resizing."))
+    allowed_media_domains: tuple[str, ...] = field(
+        default=(), metadata=about(as_texts, "The hosts from which images may be fetched. Default: none.")
+    )
+    mm_processor_kwargs: str | None = field(
+        default=None, metadata=about(as_json_object, "Settings for transformers' image processor, as JSON.")
+    )
 
     def __post_init__(self) -> None:
+        if (self.lora_modules or self.allowed_lora_path) and not self.enable_lora:
+            raise ConfigError("`lora_modules` and `allowed_lora_path` need `enable_lora`. Set that too.")
         if self.autoscaling_config and self.num_replicas != 1:
             raise ConfigError("`num_replicas` and `autoscaling_config` both set the number of replicas. Remove one.")
         if self.tensor_parallel_size % self.nnodes:
@@ -284,6 +321,10 @@ class ModelConfig:
         )
 
     @property
+    def max_images(self) -> int:
+        return 0 if self.language_model_only else 32 if self.limit_mm_per_prompt is None else self.limit_mm_per_prompt
+
+    @property
     def scaling(self) -> Autoscaling:
         """The range of its replicas, which without autoscaling is one number."""
         return self.autoscaling_config or Autoscaling(self.num_replicas, self.num_replicas)
@@ -301,7 +342,7 @@ def _models(value: object) -> tuple[ModelConfig, ...]:
     if not isinstance(value, list | tuple) or not value:
         raise ValueError("a list with at least one entry, such as `- model: HuggingFaceTB/SmolLM2-360M-Instruct`")
     models = tuple(map(ModelConfig.parse, value))
-    names = [name for model in models for name in model.names]
+    names = [name for model in models for name in (*model.names, *(name for name, _ in model.lora_modules))]
     for name in names:
         if names.count(name) > 1:
             raise ConfigError(f"Two models are served as {name!r}. Give each its own `served_model_name`.")

@@ -4,7 +4,7 @@ import itertools
 import logging
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from os import PathLike, fspath
 from typing import Any, Self, cast
@@ -18,23 +18,28 @@ from rayllm.engine.local import LocalEngine
 from rayllm.errors import ConfigError, EngineError, RequestError
 from rayllm.frontend.assemble import Assembler
 from rayllm.frontend.generate import MAX_PRIORITY
-from rayllm.frontend.inputs import PromptInput, as_list, read_prompt
+from rayllm.frontend.images import ImageParts
+from rayllm.frontend.inputs import LoRARequest, PromptInput, as_list, read_prompt
 from rayllm.frontend.params import SamplingParams
+from rayllm.frontend.pooling import Pooled, PoolingJob
 from rayllm.frontend.prepare import in_entry, prepare
-from rayllm.frontend.results import RequestOutput, collect, empty_result
+from rayllm.frontend.results import PoolingOutput, PoolingRequestOutput, RequestOutput, collect, empty_result
 from rayllm.frontend.sampling import whole_number
 from rayllm.grammar.compiler import GrammarCompiler
 from rayllm.kernels.cpu import environment
 from rayllm.models.families.registry import read_architecture
-from rayllm.protocol.request import Output, Request
+from rayllm.models.lora.plan import checked_adapter
+from rayllm.protocol.request import Adapter, Output, Request
 from rayllm.text.chat import Chat
 from rayllm.text.tokenizer import Tokenizer
 from rayllm.vllm_flags.translation import translate
 from rayllm.worker.loop import preload, run_worker
 
 Params = SamplingParams | Sequence[SamplingParams] | None
+Adapters = LoRARequest | Sequence[LoRARequest | None] | None
 Messages = Sequence[Mapping[str, Any]]
 
+_POOLED_AT_ONCE = 256
 _MODEL_DEFAULTS = (
     "temperature",
     "top_p",
@@ -57,7 +62,7 @@ def _executor(config: ModelConfig) -> Executor:
 
 
 def _refuse(arguments: Mapping[str, object]) -> None:
-    """Scripts pass vLLM's other arguments, such as `lora_request`, even when they are None."""
+    """Scripts pass vLLM's other arguments, such as `mm_processor_kwargs`, even when they are None."""
     for name, value in arguments.items():
         if value is not None and value != {}:
             raise RequestError(f"`{name}={value!r:.80}` is not supported. Remove it.", param=name)
@@ -77,7 +82,7 @@ class LLM:
         config = pinned(ModelConfig.parse(translation.settings))
         if config.nnodes > 1:
             raise ConfigError("`LLM` runs on one machine. To use `nnodes`, serve the model on a Ray cluster.")
-        read_architecture(config)  # a model that cannot be run is refused before any worker starts
+        self._config, self._architecture = config, read_architecture(config)  # before any worker starts
         environment.configure()
         self._tokenizer = Tokenizer(config)
         self._engine = LocalEngine(config, _executor(config))
@@ -100,6 +105,7 @@ class LLM:
         *,
         use_tqdm: bool = True,
         priority: Sequence[int] | None = None,
+        lora_request: Adapters = None,
         **unsupported: object,
     ) -> list[RequestOutput]:
         """Complete one prompt or many, each a text, token ids, or a dict of either.
@@ -108,7 +114,7 @@ class LLM:
         runs.
         """
         _refuse(unsupported)
-        return self._run("prompts", as_list(prompts), sampling_params, use_tqdm, priority)
+        return self._run("prompts", as_list(prompts), sampling_params, use_tqdm, lora_request, priority)
 
     def chat(
         self,
@@ -122,6 +128,7 @@ class LLM:
         chat_template_content_format: str = "auto",
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
+        lora_request: Adapters = None,
         **unsupported: object,
     ) -> list[RequestOutput]:
         """Answer one conversation or many, each a list of `{"role", "content"}` messages.
@@ -135,7 +142,35 @@ class LLM:
         conversations = cast(Sequence[Messages], [messages] if single else messages)
         template = self._tokenizer.read_template(chat_template) if chat_template else None
         options = tools or (), add_generation_prompt, continue_final_message, chat_template_kwargs or {}, template
-        return self._run("messages", [Chat(each, *options) for each in conversations], sampling_params, use_tqdm)
+        chats = [self._with_images(Chat(each, *options)) for each in conversations]
+        return self._run("messages", chats, sampling_params, use_tqdm, lora_request)
+
+    def embed(
+        self, prompts: str | Sequence[str | Sequence[int]], *, truncate_prompt_tokens: int | None = None
+    ) -> list[PoolingRequestOutput]:
+        """Each result has an `outputs.embedding`."""
+        job = PoolingJob(
+            [prompts] if isinstance(prompts, str) else prompts, None, "prompts", None, None, truncate_prompt_tokens
+        )
+        vectors = (each for pooled in self._pool(job) for each in pooled.embeddings().tolist())
+        return [PoolingRequestOutput(PoolingOutput(embedding=each)) for each in vectors]
+
+    def score(
+        self,
+        queries: str | Sequence[str],
+        documents: str | Sequence[str],
+        /,
+        *,
+        truncate_prompt_tokens: int | None = None,
+    ) -> list[PoolingRequestOutput]:
+        """One query for all the documents, or one for each. Each result has an `outputs.score`."""
+        documents = [documents] if isinstance(documents, str) else documents
+        queries = [queries] * len(documents) if isinstance(queries, str) else queries
+        if len(queries) != len(documents):
+            raise RequestError(f"There are {len(documents)} documents, but {len(queries)} queries.")
+        job = PoolingJob(documents, queries, "documents", truncate_prompt_tokens=truncate_prompt_tokens)
+        scores = (each for pooled in self._pool(job) for each in pooled.scores().tolist())
+        return [PoolingRequestOutput(PoolingOutput(score=each)) for each in scores]
 
     def get_tokenizer(self) -> Any:
         """transformers' tokenizer for the model. Changing it does not change how this LLM reads prompts."""
@@ -165,20 +200,23 @@ class LLM:
         prompts: Sequence[PromptInput | Chat],
         params: Params,
         use_tqdm: bool,
+        lora_request: Adapters,
         priorities: Sequence[int] | None = None,
     ) -> list[RequestOutput]:
         """`name` is that of the caller's argument for the prompts."""
-        if not self._finalizer.alive:
-            raise EngineError("This LLM has been closed. Make a new one.")
+        self._check_open()
+        loras = lora_request if isinstance(lora_request, Sequence) else [lora_request] * len(prompts)
+        adapters = {lora: self._adapter(lora) for lora in set(loras) if lora}
         each = params if isinstance(params, Sequence) else [params or SamplingParams()] * len(prompts)
         priorities = [0] * len(prompts) if priorities is None else priorities
-        for values, noun in ((each, "SamplingParams"), (priorities, "priorities")):
+        for values, noun in ((each, "SamplingParams"), (priorities, "priorities"), (loras, "LoRARequests")):
             if len(values) != len(prompts):
                 raise RequestError(f"There are {len(prompts)} prompts, but {len(values)} {noun}.")
         submissions, results, running = [], [], {}
         for index, (prompt, settings, priority) in enumerate(zip(prompts, each, priorities, strict=True)):
             try:
                 request, text = self._prepare(prompt, settings, priority)
+                request = replace(request, adapter=adapters[lora]) if (lora := loras[index]) else request
                 grammar, stops = request.grammar, request.sampling.stop_token_ids
                 submissions.append((request, self._grammars.compile(grammar, stops) if grammar else None))
             except RequestError as error:
@@ -194,6 +232,40 @@ class LLM:
                 for request_id in running:
                     self._engine.abort(request_id)
         return results
+
+    def _check_open(self) -> None:
+        if not self._finalizer.alive:
+            raise EngineError("This LLM has been closed. Make a new one.")
+
+    def _adapter(self, lora: LoRARequest) -> Adapter:
+        if not self._config.enable_lora:
+            raise RequestError("`lora_request` needs an LLM with `enable_lora=True`.", param="lora_request")
+        try:
+            return checked_adapter(self._config, self._architecture, lora.lora_name, fspath(lora.lora_path))
+        except ConfigError as error:
+            raise RequestError(str(error), param="lora_request") from None
+
+    def _with_images(self, chat: Chat) -> Chat:
+        if (reader := self._tokenizer.images) is None:
+            return chat
+        messages = (parts := ImageParts(self._config)).referenced(chat.messages, "messages")
+        images = {reference: reader.read(each.inline_data(), each.param) for reference, each in parts.sources.items()}
+        return replace(chat, messages=messages, images=images)
+
+    def _pool(self, job: PoolingJob) -> Iterator[Pooled]:
+        self._check_open()
+        for start in range(0, len(job.inputs), _POOLED_AT_ONCE):
+            part = slice(start, start + _POOLED_AT_ONCE)
+            own = replace(job, inputs=job.inputs[part], queries=job.queries and job.queries[part])
+            pooled = Pooled(next(self._ids), own, self._tokenizer, self._limits)
+            with self._lock:
+                try:
+                    self._engine.submit(pooled.request)
+                    while not pooled.done:
+                        pooled.feed(each for each in self._engine.read() if each.request_id == pooled.request.id)
+                finally:
+                    self._engine.abort(pooled.request.id)
+            yield pooled
 
     def _prepare(self, given: PromptInput | Chat, params: SamplingParams, priority: int) -> tuple[Request, str | None]:
         """The request, and its prompt's text if it has one."""

@@ -152,3 +152,33 @@ def as_variables(value: object) -> tuple[tuple[str, str], ...]:
         return tuple(sorted((as_text(name), str(text)) for name, text in as_pairs(value).items()))
     except ValueError:  # without the value, which may hold a secret
         raise ConfigError("`env_vars` must be `NAME: text` pairs.") from None
+
+
+def as_adapters(value: object) -> tuple[tuple[str, str], ...]:
+    """vLLM's `name=path` and `{"name", "path"}`, alone or in a list, or `name: path` pairs."""
+
+    def pairs(item: object) -> list[tuple[object, object]]:
+        if isinstance(item, str) and not item.lstrip().startswith("{"):
+            return [item.partition("=")[::2]]
+        if isinstance(item, list | tuple) and len(item) == 2:
+            return [(item[0], item[1])]
+        found = as_pairs(item)
+        return [(found["name"], found["path"])] if {"name", "path"} <= found.keys() else list(found.items())
+
+    try:
+        items = value if isinstance(value, list | tuple) else [value]
+        return tuple((as_text(name), as_text(path)) for item in items for name, path in pairs(item))
+    except ValueError:
+        raise ValueError("a list of `name=path`, or of objects with a `name` and a `path`") from None
+
+
+def as_image_limit(value: object) -> int | None:
+    """A count, or vLLM's `{"image": 2}` or `image=2`."""
+    if isinstance(value, int) or str(value).strip().isdecimal():
+        return as_count(0)(value)
+    older = isinstance(value, str) and "=" in value
+    pairs = dict(each.strip().partition("=")[::2] for each in str(value).split(",")) if older else as_pairs(value)
+    counts = {kind: each.get("count") if isinstance(each, Mapping) else each for kind, each in pairs.items()}
+    if any(as_count(0)(count) for kind, count in counts.items() if kind != "image"):
+        raise ValueError("0 for video and audio, which rayllm does not take")
+    return as_count(0)(counts["image"]) if "image" in counts else None

@@ -1,11 +1,11 @@
 """OpenAI's /v1/chat/completions."""
 
 from collections.abc import Sequence
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field
 
-from rayllm.api.body import Int, Items
+from rayllm.api.body import Int, Items, unsupported
 from rayllm.api.choices import ChoicesReply, ChoicesRequest
 from rayllm.api.dialect import Json, logprob_entries
 from rayllm.api.options import (
@@ -20,6 +20,7 @@ from rayllm.api.options import (
 from rayllm.errors import Reason, RequestError
 from rayllm.frontend.assemble import Delta
 from rayllm.frontend.generate import Generation, Job
+from rayllm.frontend.images import ImageParts
 from rayllm.text.parsers import CallArguments, CallStart, Content, Reasoning
 
 _TEXTS = (Content, Reasoning)
@@ -48,7 +49,14 @@ class ChatRequest(ChoicesRequest, TemplateOptions):
     reasoning_effort: str | None = Field(default=None, description="Given to the chat template.")
     documents: Items[Json] | None = Field(default=None, description="Given to the chat template.")
     include_reasoning: bool = Field(default=True, description="If false, the reply leaves the reasoning out.")
+    mm_processor_kwargs: Json = Field(default={}, description="Refused with images: it is the server's setting.")
     return_prompt_text: bool = Field(default=False, description="Adds `prompt_text`: the prompt as the model got it.")
+
+    def referencing(self, images: ImageParts) -> Self:
+        messages = images.referenced(self.messages, "messages")
+        if images.sources and self.mm_processor_kwargs:
+            raise unsupported("mm_processor_kwargs", "Set it on the server.")
+        return self.model_copy(update={"messages": messages})
 
     def job(self) -> Job:
         tools, parallel = checked_tools(self.tools), self.parallel_tool_calls

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from pydantic import Field
 from pydantic_core import to_json
@@ -15,7 +15,9 @@ from rayllm.api.errors import openai_error
 from rayllm.errors import RequestError
 from rayllm.frontend.assemble import Delta, ScoredToken
 from rayllm.frontend.generate import Generation, Job, ServedModel
+from rayllm.frontend.images import ImageParts
 from rayllm.protocol.request import Limits
+from rayllm.text.images import ChatImages
 
 Json = dict[str, Any]
 
@@ -30,22 +32,31 @@ class ModelRequest(Schema):
 
     model: str = Field(default="", description="May be left out when only one model is served.")
 
+    def referencing(self, images: ImageParts) -> Self:
+        """The same request, with a reference for each image of its conversation."""
+        return self
+
 
 class Query(ModelRequest, ABC):
     """A request that the tokenizer answers alone."""
 
     @abstractmethod
-    def answer(self, model: ServedModel, limits: Limits) -> Json:
+    def answer(self, model: ServedModel, limits: Limits, images: ChatImages) -> Json:
         """Can block for long."""
 
 
-class GenerationRequest(ModelRequest, ABC):
-    stream: bool = False
+class EngineRequest(ModelRequest):
+    """A request that an engine must admit."""
+
     request_id: str = Field(default="", description="The client's own id, unless `X-Request-Id` gives one.")
     priority: Int = Field(default=0, description="Lower starts first, among the requests of one API key.")
     timeout: float | None = Field(
         default=None, gt=0, allow_inf_nan=False, description="Seconds within which the whole reply must be complete."
     )
+
+
+class GenerationRequest(EngineRequest, ABC):
+    stream: bool = False
 
     @abstractmethod
     def job(self) -> Job: ...
@@ -65,7 +76,7 @@ class Reply(ABC):
     def __init__(self, generation: Generation) -> None:
         self.generation = generation
         self.id = generation.request.id
-        self.model = generation.model.config.name
+        self.model = (generation.request.adapter or generation.model.config).name
         self.created = int(time.time())
         self.usage = generation.assembler.usage
 

@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import replace
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -16,8 +16,10 @@ from rayllm.api.screening import Refused, Screened
 from rayllm.api.tokenize import counted_tokens
 from rayllm.errors import RequestError
 from rayllm.frontend.generate import Generation, Job, ServedModel, ToolChoice
+from rayllm.frontend.images import ImageParts
 from rayllm.protocol.request import Limits
 from rayllm.text.chat import MAX_MESSAGES, MAX_TOOLS, Chat, content_text
+from rayllm.text.images import ChatImages
 
 # Claude Code opens its system prompt with a line for Anthropic's servers. It varies, and would defeat the prefix cache.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
@@ -66,6 +68,13 @@ class Conversation(TemplateOptions):
                 raise RequestError(problem, param="thread", code=THREAD_NOT_FOUND)
         return data
 
+    def referencing(self, images: ImageParts) -> Self:
+        turns = [
+            turn.model_copy(update={"content": images.referenced(turn.content, f"messages[{place}].content")})
+            for place, turn in enumerate(self.messages)
+        ]
+        return self.model_copy(update={"messages": turns})
+
     def conversation(self) -> Chat:
         system = _BILLING_LINE.sub("", content_text(self.system, "system"))
         messages = [{"role": "system", "content": system}] if system else []
@@ -83,14 +92,14 @@ class Conversation(TemplateOptions):
         return replace(self.chat(messages, tools, **variables), continue_final_message=True)
 
 
-class CountTokensRequest(Query, Conversation, Screened):
+class CountTokensRequest(Conversation, Query, Screened):
     refused: ClassVar = _REFUSED
 
-    def answer(self, model: ServedModel, limits: Limits) -> Json:
-        return {"input_tokens": len(counted_tokens(self.conversation(), model))}
+    def answer(self, model: ServedModel, limits: Limits, images: ChatImages) -> Json:
+        return {"input_tokens": len(counted_tokens(replace(self.conversation(), images=images), model))}
 
 
-class MessagesRequest(SamplingOptions, Conversation):
+class MessagesRequest(Conversation, SamplingOptions):
     id_prefix: ClassVar = "msg_"
     refused: ClassVar = {**SamplingOptions.refused, **_REFUSED}
 

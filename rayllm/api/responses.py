@@ -21,6 +21,7 @@ from rayllm.api.responses_reply import ResponsesReply, error_event, refusal_even
 from rayllm.api.responses_tools import Toolset, checked_tools
 from rayllm.errors import RequestError
 from rayllm.frontend.generate import Generation, Job
+from rayllm.frontend.images import ImageParts
 from rayllm.text.chat import MAX_TOOLS, Chat
 
 
@@ -64,6 +65,9 @@ class ResponsesRequest(SamplingOptions, TemplateOptions):
     store: bool = Field(default=True, description="Keep the response and its input in the server's memory.")
     background: bool = Field(default=False, description="Generate whether or not a client is connected.")
     previous_response_id: str | None = Field(default=None, description="A stored response to go on from.")
+
+    def referencing(self, images: ImageParts) -> Self:
+        return self.model_copy(update={"input": images.referenced(self.input, "input")})
 
     def job(self) -> Job:
         items = checked_items(self.input)

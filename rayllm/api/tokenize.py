@@ -1,6 +1,7 @@
 """vLLM's /tokenize and /detokenize."""
 
-from typing import ClassVar
+from dataclasses import replace
+from typing import ClassVar, Self
 
 from pydantic import Field, SkipValidation
 
@@ -10,9 +11,11 @@ from rayllm.api.options import Messages, TemplateOptions, Tools, without_old_med
 from rayllm.api.screening import Screened
 from rayllm.errors import RequestError
 from rayllm.frontend.generate import ServedModel
+from rayllm.frontend.images import ImageParts
 from rayllm.frontend.sampling import token_ids
 from rayllm.protocol.request import Limits
 from rayllm.text.chat import Chat
+from rayllm.text.images import ChatImages
 
 MAX_TOKENS = 1 << 21  # the tokenizer needs some hundreds of bytes for each
 
@@ -40,11 +43,14 @@ class TokenizeRequest(Query, TemplateOptions, Screened):
     add_special_tokens: bool = Field(default=True, description="For `prompt`. A chat template writes its own.")
     return_token_strs: bool = False
 
-    def answer(self, model: ServedModel, limits: Limits) -> Json:
+    def referencing(self, images: ImageParts) -> Self:
+        return self.model_copy(update={"messages": images.referenced(self.messages, "messages")})
+
+    def answer(self, model: ServedModel, limits: Limits, images: ChatImages) -> Json:
         if self.messages is not None and self.prompt is None:
             if self.add_special_tokens and "add_special_tokens" in self.model_fields_set:
                 raise unsupported("add_special_tokens", "With `messages`, the chat template writes them.")
-            ids = counted_tokens(self.chat(without_old_media(self.messages), self.tools), model)
+            ids = counted_tokens(replace(self.chat(without_old_media(self.messages), self.tools), images=images), model)
         elif self.prompt is not None and self.messages is None:
             ids = counted_tokens(self.prompt, model, self.add_special_tokens)
         else:
@@ -56,5 +62,5 @@ class TokenizeRequest(Query, TemplateOptions, Screened):
 class DetokenizeRequest(Query):
     tokens: SkipValidation[list[int]]
 
-    def answer(self, model: ServedModel, limits: Limits) -> Json:
+    def answer(self, model: ServedModel, limits: Limits, images: ChatImages) -> Json:
         return {"prompt": model.tokenizer.decode(token_ids("tokens", self.tokens, model.tokenizer.size))}

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Container, Iterator
 
 from rayllm.core.capacity import Capacity
+from rayllm.core.chunks import fit_chunk, shortest_chunk
 from rayllm.core.cost import CostModel
 from rayllm.core.kv.manager import KVCacheManager
 from rayllm.core.kv.pool import BlockIndex
@@ -11,6 +12,7 @@ from rayllm.core.kv.retained import RetainedKV, RetainedSequence
 from rayllm.core.kv.state import StateCacheManager
 from rayllm.core.lengths import OutputLengths
 from rayllm.core.policy import MIN_CHUNK, OVERTAKING_SHARE, may_overtake, may_overtake_streams, prefill_budget_s
+from rayllm.core.prefetch import Prefetches
 from rayllm.core.scheduled_batch import ScheduledBatch
 from rayllm.core.sequence import Sequence
 from rayllm.core.speculation.speculator import Speculator
@@ -43,6 +45,7 @@ class Batcher:
         manager = StateCacheManager if capacity.pool.state_blocks else KVCacheManager
         self.kv = manager(capacity.pool, capacity.prefix_caching, retained.index, held)
         self.speculator = speculator
+        self.prefetches = Prefetches(capacity)
         self.waiting = WaitingQueue()
         self.running: dict[Sequence, None] = {}  # oldest first
         self.rows = list(reversed(range(capacity.max_num_seqs)))
@@ -66,6 +69,7 @@ class Batcher:
 
     def release(self, sequence: Sequence) -> None:
         self.kv.release(sequence)
+        self.prefetches.release(sequence)
         self.rows.append(sequence.row)
         self.reserved -= sequence.reserve
         sequence.reset()
@@ -78,8 +82,9 @@ class Batcher:
         prefilling = self._decode(batch, running, drained)
         if batch.budget and not self.must_drain and (prefilling or (admit and self.waiting)):
             self._passed_over = 0
-            while self.kv.woken:
-                self.waiting.resume(self.kv.woken.pop())
+            for woken in self.kv.woken, self.prefetches.woken:
+                while woken:
+                    self.waiting.resume(woken.pop())
             seconds = self._prefill_budget_s(
                 batch, now, shared=len(running) < len(self.running) and bool(self._candidates)
             )
@@ -115,8 +120,12 @@ class Batcher:
             if self.kv.slide(sequence, sequence.num_computed_tokens, in_flight=True):
                 self._reserve(sequence)
 
-    def slide_committed_windows(self, batch: ScheduledBatch) -> None:
-        """A stream keeps what its step reads until the step is committed, so that a crash never costs it its window."""
+    def committed(self, batch: ScheduledBatch) -> None:
+        """A stream keeps what its step reads until now, so that a crash never costs it its window."""
+        for index in range(batch.decoding, len(batch.sequences)):
+            images = batch.sequences[index].request.images
+            if images and batch.starts[index] + batch.counts[index] >= images[-1].end:
+                self.prefetches.prefilled(batch.sequences[index])
         if self._has_windows:
             for sequence, start, count in zip(
                 batch.sequences[: batch.decoding], batch.starts, batch.counts, strict=False
@@ -165,7 +174,7 @@ class Batcher:
             batch.lacked = "rows"
         elif self.kv.still_lacks(sequence, wanted):
             batch.lacked = "blocks"
-        elif not self.kv.await_prefix(sequence):
+        elif not self.kv.await_prefix(sequence) and self._is_prefetched(sequence, patient=not batch.trial):
             if self.kv.admit(sequence, self.rows[-1], wanted):
                 self.waiting.start(sequence)
                 self._run(sequence)
@@ -173,6 +182,11 @@ class Batcher:
                 batch.lacked = "blocks"
         self.admitting = None
         return sequence.row >= 0
+
+    def _is_prefetched(self, sequence: Sequence, patient: bool) -> bool:
+        return self.prefetches.ready(
+            sequence, self.kv.ready_tokens(sequence) if sequence.request.images else 0, patient
+        )
 
     def _readmit(self, sequence: Sequence, kept: RetainedSequence) -> None:
         self.kv.readmit(sequence, self.rows[-1], kept.block_tables, kept.num_computed_tokens, kept.checkpoint)
@@ -184,6 +198,7 @@ class Batcher:
     def _run(self, sequence: Sequence) -> None:
         sequence.row = self.rows.pop()
         self.running[sequence] = None
+        self.prefetches.start(sequence, sequence.num_computed_tokens)
         self._reserve(sequence)
         self._tell(sequence, Event.STARTED)
 
@@ -233,7 +248,7 @@ class Batcher:
             left = head.num_uncomputed_tokens
             streams = self.waiting.mid_stream_size if head.has_output and first else 0
             long = rates.chunk(head.num_computed_tokens, seconds, min(left, batch.budget)) < left
-            if long or streams:
+            if (long or streams) and shortest_chunk(self.capacity.together, head) == 1:
                 share_s = seconds * OVERTAKING_SHARE
                 seconds -= self._overtake(batch, head, prefilling, share_s, admit, left if long else 0, streams)
             seconds -= self._add_within(batch, head, seconds, batch.budget, least)
@@ -287,6 +302,9 @@ class Batcher:
     def _add_within(self, batch: ScheduledBatch, sequence: Sequence, seconds: float, most: int, least: int) -> float:
         """Add the longest chunk that fits in `seconds`, and return the time that it adds to the step."""
         start, most, rates = sequence.num_computed_tokens, min(most, self.kv.longest_chunk(sequence)), self._cost.rates
-        count = self._allocate(sequence, max(rates.chunk(start, seconds, most), min(least, most)))  # one has a slot
+        together, wanted = self.capacity.together, max(rates.chunk(start, seconds, most), min(least, most))
+        held = self._allocate(sequence, min(fit_chunk(together, sequence, wanted), most))  # one has a slot
+        if (count := fit_chunk(together, sequence, held)) > held:
+            return 0.0
         batch.add(sequence, count, completes=count == sequence.num_uncomputed_tokens)
         return rates.prefill_s(start, count)

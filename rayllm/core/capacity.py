@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass, field, replace
 
+from rayllm.config import ModelConfig
 from rayllm.protocol.cache import KVPool
+from rayllm.protocol.step import Ready, Together
 
 STEPS_IN_FLIGHT = 2  # so that the next step is already with the workers when one ends
 
@@ -19,6 +21,27 @@ class Capacity:
     max_step_time_s: float = 0.2
     max_queued_requests: int = 1024
     max_queued_tokens: int = 1 << 21
+    together: Together = "nothing"
+    adapter_slots: int = 0
+    host_adapters: int = 0
+    encoding_tokens: int = 0
+
+    @staticmethod
+    def of(config: ModelConfig, ready: Ready) -> "Capacity":
+        return Capacity(
+            ready.pool,
+            config.max_num_seqs,
+            ready.max_num_batched_tokens,
+            ready.limits.vocab_size,
+            config.enable_prefix_caching and ready.together != "prompts",
+            config.max_step_time_s,
+            config.max_queued_requests,
+            config.max_queued_tokens,
+            ready.together,
+            config.max_loras,
+            max(config.max_loras, config.max_cpu_loras or 2 * config.max_loras),
+            ready.encoding_tokens,
+        )
 
     @property
     def prefix_cache_tokens(self) -> int:

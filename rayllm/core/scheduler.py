@@ -21,7 +21,7 @@ from rayllm.errors import Reason, RequestError
 from rayllm.protocol.constraint import Constraint
 from rayllm.protocol.health import Diagnosis
 from rayllm.protocol.request import CrashRecord, Event, Note, Output, Request, TokenLogprobs
-from rayllm.protocol.step import Masks, ModelRunnerOutput, SchedulerOutput
+from rayllm.protocol.step import Masks, ModelRunnerOutput, Prefetch, Prefetched, SchedulerOutput
 
 POISON_MESSAGE = (
     "This request crashed the engine again and again, also when run alone, so it was stopped. "
@@ -103,6 +103,7 @@ class Scheduler:
             self.refuse(request, refusal)
             return
         self.requests[request.id] = {sequence.choice.index: sequence for sequence in sequences}
+        self._admission.images.add(sequences)
         self._outputs.append(Output(request.id, first, note=Note(Event.ADMITTED, ahead)))
         if self._down:
             self._tell(sequences[0], Event.INTERRUPTED)
@@ -170,7 +171,11 @@ class Scheduler:
         self._deadlines.discard(sequence)
         self.batcher.waiting.discard(sequence)
         self.batcher.running.pop(sequence, None)
-        if sequence.row >= 0 and not sequence.steps_in_flight:  # otherwise its last step's commit does this
+        if sequence.request.images:
+            self._admission.images.forget_ended()
+        if sequence.row < 0:
+            self.batcher.prefetches.release(sequence)
+        elif not sequence.steps_in_flight:  # otherwise its last step's commit does this
             self.batcher.release(sequence)
 
     def _tell(self, sequence: Sequence, event: Event) -> None:
@@ -247,7 +252,14 @@ class Scheduler:
         batch.masked = []
         return Masks(b"".join(rows))
 
+    def prefetch(self) -> Prefetch | None:
+        """Call it after each `schedule`, and send this before that step."""
+        return self.batcher.prefetches.take_order(self._epoch)
+
     # Results
+
+    def prefetched(self, news: Prefetched) -> None:
+        self._admission.images.observe(self.batcher.prefetches.arrived(news.key), news.elapsed_s)
 
     def commit(self, result: ModelRunnerOutput, now: float) -> None:
         if result.epoch != self._epoch:
@@ -262,13 +274,14 @@ class Scheduler:
                     raise SpoiledKVCache
         kv = self.batcher.kv
         block_size, tokens, taken = self.batcher.capacity.pool.block_size, result.tokens, 0
-        plain = not (failures or scores)
+        plain, pooled = not (failures or scores), dict(result.pooled)
         for sequence, start, computed, sampled in zip(
             batch.sequences, batch.starts, batch.counts, result.counts, strict=True
         ):
             taken += sampled
             row = sequence.row
             if failures and row in failures and not sequence.ended:
+                self.batcher.prefetches.release(sequence, keep=False)
                 self.fail(sequence.request.id, Reason.REQUEST_FAILED, f"The request failed: {failures[row]}.")
             sequence.steps_in_flight -= 1
             if sequence.ended:
@@ -290,21 +303,23 @@ class Scheduler:
             if scores and row in scores:
                 sequence.prompt_logprobs += scores[row]
             if computed >= len(sequence.tokens):
-                self._extend(sequence, tokens[taken - sampled : taken], logprobs.get(row, ()))
-        self.batcher.slide_committed_windows(batch)
+                self._extend(sequence, tokens[taken - sampled : taken], logprobs.get(row, ()), pooled.get(row, b""))
+        self.batcher.committed(batch)
         if self._quarantine.cases:
             self._review(batch, now)
         self._bottlenecks.stepped(batch, result.elapsed_s, self._cost.rates, now)
         self._in_flight.popleft()
 
-    def _extend(self, sequence: Sequence, tokens: list[int], logprobs: tuple[TokenLogprobs, ...]) -> None:
+    def _extend(
+        self, sequence: Sequence, tokens: list[int], logprobs: tuple[TokenLogprobs, ...], pooled: bytes
+    ) -> None:
         choice = sequence.choice
         reason = None
         if stops := [end for end, token in enumerate(tokens, 1) if token in sequence.stop_ids]:
             tokens, logprobs, reason = tokens[: stops[0]], logprobs[: stops[0]], Reason.STOP
         elif len(sequence.tokens) + len(tokens) >= sequence.max_len:
             reason = Reason.LENGTH
-        output = Output(sequence.request.id, choice.index, tuple(tokens), logprobs, reason)
+        output = Output(sequence.request.id, choice.index, tuple(tokens), logprobs, reason, pooled=pooled)
         if len(sequence.tokens) == len(choice.prompt):
             output = output._replace(
                 cached_tokens=sequence.cached_tokens, prompt_logprobs=tuple(sequence.prompt_logprobs)
@@ -371,6 +386,7 @@ class Scheduler:
         for request_id in [request_id for request_id, choices in self.requests.items() if not choices]:
             del self.requests[request_id]
         self._quarantine.keep_only(set(self.sequences()))
+        self._admission.images.forget_ended()
         self._deadlines = Heap(lambda sequence: sequence.deadline)
         for sequence in self.sequences():
             if sequence.request.timeout_s is not None:

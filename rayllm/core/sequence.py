@@ -15,6 +15,7 @@ class Sequence:
     """There are no phases: whenever all its tokens have been computed, one more is sampled."""
 
     __slots__ = (
+        "adapter_slot",
         "announced",
         "arrival",
         "block_hashes",
@@ -77,6 +78,7 @@ class Sequence:
     def reset(self) -> None:
         """Forget all that can be rebuilt from the tokens. Preemption and crash recovery both come to this."""
         self.row = -1
+        self.adapter_slot = -1
         self.announced = False  # the workers have been sent its admission
         self.block_tables: list[list[int]] = []  # one for each cache group
         self.first_blocks: list[int] = []  # of each table: the first entry that it still holds
@@ -116,7 +118,11 @@ class Sequence:
         choice, sampling = self.choice, self.request.sampling
         if self.has_output and sampling.prompt_logprobs is not None:
             sampling = replace(sampling, prompt_logprobs=None)  # they went out with the first token
-        return Admission(self.row, tuple(self.tokens), len(choice.prompt), choice.draw, sampling, choice.max_tokens > 0)
+        adapter = (self.request.adapter.key, self.adapter_slot) if self.request.adapter else None
+        images, samples = tuple(replace(each, data=b"") for each in self.request.images), choice.max_tokens > 0
+        return Admission(
+            self.row, tuple(self.tokens), len(choice.prompt), choice.draw, sampling, samples, adapter, images
+        )
 
     def masks(self, drafts: int) -> list[bytes]:
         """The tokens that its grammar allows next, and after each draft. All its sampled tokens must be committed."""

@@ -26,7 +26,7 @@ from rayllm.protocol.constraint import Constraint
 from rayllm.protocol.health import Cause, EngineStatus, Fault, Scope, State
 from rayllm.protocol.request import Output, Request
 from rayllm.protocol.startup import Progress, Stage
-from rayllm.protocol.step import Masks, ModelRunnerOutput, Ready, SchedulerOutput
+from rayllm.protocol.step import Masks, ModelRunnerOutput, Prefetched, Ready, SchedulerOutput
 from rayllm.telemetry.activity import Activity
 
 logger = logging.getLogger(__name__)
@@ -137,6 +137,7 @@ class Engine:
             keepers=self._workers.memory.pids,
             crash_recomputed_tokens=scheduler.totals["crash_recomputed_tokens"],
             speculation=scheduler.tuner.stats(),
+            adapters=batcher.prefetches.adapters,
         )
 
     def _stalled_s(self) -> float:
@@ -223,9 +224,12 @@ class Engine:
                 self._workers.send(masks)
                 self._masks_pending -= 1
             step = self._scheduler.schedule(now)
+            if step:
+                self._flush()  # the note that a request runs alone must go before the step that may kill this process
+            if prefetch := self._scheduler.prefetch():
+                self._workers.send(prefetch)
             if step is None:
                 return
-            self._flush()  # the note that a request runs alone must be sent before the step that may kill this process
             self._workers.send(step)
             self._masks_pending += bool(step.masked_rows)
             self._watchdog.sent(step, now)
@@ -260,6 +264,8 @@ class Engine:
             self._scheduler.commit(message, now)
             if self._state is State.READY:
                 self._outages.made_tokens()
+        elif isinstance(message, Prefetched):
+            self._scheduler.prefetched(message)
         elif isinstance(message, Progress) and self._watchdog.busy:
             self._watchdog.advanced(now)
         elif isinstance(message, Progress) and self._state is not State.READY:
@@ -290,19 +296,8 @@ class Engine:
         )
 
     def _serve(self, now: float, kv_kept: bool) -> None:
-        ready, config = self._ready, self._config
-        assert ready is not None
-        capacity = Capacity(
-            ready.pool,
-            config.max_num_seqs,
-            ready.max_num_batched_tokens,
-            ready.limits.vocab_size,
-            config.enable_prefix_caching,
-            config.max_step_time_s,
-            config.max_queued_requests,
-            config.max_queued_tokens,
-        )
-        self._scheduler.restarted(capacity, now, kv_kept)
+        assert self._ready is not None
+        self._scheduler.restarted(Capacity.of(self._config, self._ready), now, kv_kept)
         self._positions = QueuePositions()  # every waiting request must be told its position again
         for request in {sequence.request.id: sequence.request for sequence in self._scheduler.sequences()}.values():
             self._check_length(request)

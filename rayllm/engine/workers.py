@@ -16,11 +16,22 @@ from rayllm.protocol.codec import encode
 from rayllm.protocol.health import WorkerInfo
 from rayllm.protocol.keeper import Damage
 from rayllm.protocol.startup import Checked, Finding, Progress
-from rayllm.protocol.step import Check, Failed, Hello, Load, ModelRunnerOutput, Ready, Rendezvous, ToDriver, ToWorker
+from rayllm.protocol.step import (
+    Check,
+    Failed,
+    Hello,
+    Load,
+    ModelRunnerOutput,
+    Prefetched,
+    Ready,
+    Rendezvous,
+    ToDriver,
+    ToWorker,
+)
 
 _CHECK_PROCESSES_S = 0.25
 
-News = Progress | Finding | Checked | Ready
+News = Progress | Finding | Checked | Ready | Prefetched
 
 
 class WorkerFault(EngineError):
@@ -178,7 +189,7 @@ class WorkerGroup:
                 case Progress() if self._starting and peer.info:
                     self._starting.heard(peer.info.rank, message, monotonic())
                     yield self._starting.progress()
-                case Progress() | Finding():
+                case Progress() | Finding() | Prefetched():
                     yield message
                 case Hello(rank, pid):
                     self._register(peer, WorkerInfo(rank, pid, peer.node))

@@ -12,8 +12,9 @@ from rayllm.frontend.params import SamplingParams
 from rayllm.frontend.prepare import Prompt, prepare
 from rayllm.frontend.structured import output_grammar
 from rayllm.frontend.truncate import truncated
-from rayllm.protocol.request import Grammar, Limits, Output, Request
+from rayllm.protocol.request import Adapter, Grammar, Limits, Output, Request
 from rayllm.text.chat import Chat, tool_names
+from rayllm.text.images import ChatImages
 from rayllm.text.tokenizer import Tokenizer
 
 MAX_PRIORITY = 1000  # either way; so that ageing bounds every wait
@@ -24,6 +25,17 @@ class ServedModel:
     config: ModelConfig
     tokenizer: Tokenizer
     backend: Backend
+    adapter: Adapter | None = None  # that the request named
+
+    @property
+    def name(self) -> str:
+        return self.adapter.name if self.adapter else self.config.name
+
+
+def as_submitted(request: Request, tenant: str, priority: int, timeout_s: float | None) -> Request:
+    return replace(
+        request, tenant=tenant, priority=max(-MAX_PRIORITY, min(priority, MAX_PRIORITY)), timeout_s=timeout_s
+    )
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +61,13 @@ class Job:
     fit_max_tokens: bool = False
     truncate_chat: bool = False  # leave out old turns of a chat that does not fit the context
     field_names: Mapping[str, str] = field(default_factory=dict)  # ours -> the client's, for errors
+
+    def with_images(self, images: ChatImages) -> "Job":
+        return (
+            replace(self, prompts=[replace(chat, images=images)])
+            if images and isinstance(chat := self.prompts[0], Chat)
+            else self
+        )
 
 
 class Generation:
@@ -83,7 +102,7 @@ class Generation:
             prompts = job.prompts
             if job.truncate_chat and isinstance(chat := prompts[0], Chat):
                 prompts = [truncated(chat, job.params, model.tokenizer, limits.max_model_len)]
-            return prepare(
+            request = prepare(
                 request_id,
                 prompts,
                 job.params,
@@ -94,13 +113,13 @@ class Generation:
                 add_special_tokens=job.add_special_tokens,
                 fit_max_tokens=job.fit_max_tokens,
             )
+            return replace(request, adapter=model.adapter) if model.adapter else request
 
         return Generation(job, model, make_request)
 
     async def open(self, tenant: str = "", priority: int = 0, timeout_s: float | None = None) -> None:
         """Return once an engine has admitted the request. From then on the caller must `close` it."""
-        priority = max(-MAX_PRIORITY, min(priority, MAX_PRIORITY))
-        self.request = replace(self.request, tenant=tenant, priority=priority, timeout_s=timeout_s)
+        self.request = as_submitted(self.request, tenant, priority, timeout_s)
         try:
             self._stream = await self.model.backend.open(self.request)
         except RequestError as error:

@@ -1,6 +1,7 @@
 """What the offline API takes as prompts, in the shapes that vLLM's users know."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, NotRequired, TypedDict, cast
 
@@ -17,6 +18,13 @@ class TokensPrompt(TypedDict):
     prompt_token_ids: Sequence[int]
     prompt: NotRequired[str]  # only comes back in the result
     cache_salt: NotRequired[str]
+
+
+@dataclass(frozen=True, slots=True)
+class LoRARequest:
+    lora_name: str
+    lora_int_id: int  # unused: an adapter is known by its files
+    lora_path: str
 
 
 PromptInput = str | Sequence[int] | TextPrompt | TokensPrompt

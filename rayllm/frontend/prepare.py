@@ -9,6 +9,7 @@ from rayllm.frontend.sampling import resolve_sampling, token_ids, whole_number
 from rayllm.frontend.structured import output_grammar
 from rayllm.protocol.request import Choice, Grammar, Limits, Request, Sampling
 from rayllm.text.chat import Chat
+from rayllm.text.images import placed
 from rayllm.text.tokenizer import Tokenizer
 
 Prompt = str | Sequence[int] | Chat
@@ -36,6 +37,15 @@ def prepare(
     `grammar` takes the place of `params.structured_outputs`. A `max_tokens` that the context has no room for
     is refused, or with `fit_max_tokens` lowered. Tokenizing can take long: do not call this on an event loop.
     """
+    if tokenizer.pooling:
+        routes = "/v1/embeddings" if tokenizer.pooling.task == "embed" else "/v1/rerank or /v1/score"
+        raise RequestError(
+            f"This model {tokenizer.pooling.task}s texts, and cannot generate. Use {routes}.", param="model"
+        )
+    chat = prompts[0] if prompts and isinstance(prompts[0], Chat) else None
+    if chat and chat.images and params.truncate_prompt_tokens is not None:
+        problem = "`truncate_prompt_tokens` could cut an image in two. Leave it out of a request with images."
+        raise RequestError(problem, param="truncate_prompt_tokens")
     grammar = _check_grammar(grammar or output_grammar(params.structured_outputs))
     vocab_size = min(limits.vocab_size, tokenizer.size)
     sampling = resolve_sampling(params, tokenizer, vocab_size, constrained=grammar is not None)
@@ -77,11 +87,15 @@ def prepare(
         _check_size(total_tokens, sampling, context, param)
         first = len(choices)
         choices += (Choice(first + draw, ids, min(wanted, context - len(ids)), draw) for draw in range(n))
-    if grammar is not None and isinstance(chat := prompts[0], Chat):
+    if grammar is not None and chat:
         grammar = tokenizer.chat_format(chat).after_reasoning(grammar, tokenizer.ending(choices[0].prompt))
-    # Hashed, so that the engine gets a short salt whatever was sent.
-    salt = cache_salt and hashlib.sha256(cache_salt.encode(errors="surrogatepass")).hexdigest()
-    return Request(request_id, tuple(choices), sampling, grammar, salt)
+    images = placed(tokenizer.render(chat), choices[0].prompt, chat.images) if chat and chat.images else ()
+    return Request(request_id, tuple(choices), sampling, grammar, hashed_salt(cache_salt), images=images)
+
+
+def hashed_salt(cache_salt: str) -> str:
+    """So that the engine gets a short salt whatever was sent."""
+    return cache_salt and hashlib.sha256(cache_salt.encode(errors="surrogatepass")).hexdigest()
 
 
 def in_entry(error: RequestError, name: str, index: int) -> RequestError:

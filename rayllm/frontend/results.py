@@ -70,3 +70,14 @@ def collect(result: RequestOutput, delta: assemble.Delta, assembler: assemble.As
 
 def _by_id(entry: assemble.ScoredToken) -> dict[int, Logprob]:
     return {each.token: Logprob(each.logprob, each.rank, each.text) for each in (entry, *entry.top)}
+
+
+@dataclass(frozen=True, slots=True)
+class PoolingOutput:
+    embedding: list[float] | None = None
+    score: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class PoolingRequestOutput:
+    outputs: PoolingOutput

@@ -30,6 +30,7 @@ from rayllm.kernels.interface import (
     SliceNorm,
     StepShape,
 )
+from rayllm.kernels.lora import Lora, LoraBatch, LoraWeights, ReferenceLora
 from rayllm.kernels.moe import Routing
 from rayllm.kernels.quantized import Weight
 from rayllm.kernels.recurrent import RecurrentHeads
@@ -58,6 +59,10 @@ class Kernels:
         """
         bias = None if bias is None else self._place(bias, self.activation_dtype)
         return reference.ReferenceLinear(self.dense(weight), bias, activation, gated)
+
+    def lora(self, weights: LoraWeights, batch: LoraBatch, activation: Activation | None, gated: bool) -> Lora:
+        self.synchronizing.add("lora")
+        return ReferenceLora(weights, batch, activation, gated)
 
     def dense(self, weight: Weight) -> Tensor:
         """The matrix on the device, unpacked, in `activation_dtype`."""

@@ -25,6 +25,15 @@ class StateTables(NamedTuple):
     keep: "Callable[[Recurrence, RecurrentInputs], None] | None" = None  # is given each layer's inputs, to run it again
 
 
+class ImageTokens(NamedTuple):
+    """A step's placeholders."""
+
+    indices: Tensor  # [placeholders] int64, among the step's tokens
+    deepstack: Tensor  # [placeholders, layers, hidden]: added to their states after each of the first layers
+    coordinates: Tensor | None  # [placeholders, 3] int64, under M-RoPE. Their `positions` are then spare table rows
+    sections: tuple[int, ...]
+
+
 @dataclass(frozen=True, eq=False)
 class AttentionMetadata:
     """One step, for one cache group. Sequences lie end to end, prefilling and decoding ones in any order."""
@@ -38,6 +47,9 @@ class AttentionMetadata:
     max_context_len: int  # under a graph, these two are only upper bounds
     spans: Sequence[tuple[int, int]] = ()  # each sequence's (query_len, context_len); empty under a graph
     states: StateTables | None = None  # a group of recurrent layers has these, and no slots or block tables of its own
+    # [tokens] int32: how many later tokens of this step each one sees. The last one seen never falls within a sequence.
+    lookahead: Tensor | None = None
+    images: ImageTokens | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,7 +135,7 @@ class SliceNorm(Protocol):
 
 
 class Attention(Protocol):
-    """One layer's causal attention, on its pages of the KV cache."""
+    """One layer's attention, on its pages of the KV cache. It is causal, except for the batch's `lookahead`."""
 
     def __call__(self, qkv: Tensor, batch: AttentionMetadata) -> Tensor:
         """Rotate, store the keys and values, and attend. May overwrite `qkv`.

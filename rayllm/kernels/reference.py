@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -135,13 +136,16 @@ class ReferenceAttention:
         slots = batch.slots // BLOCK_SIZE, batch.slots % BLOCK_SIZE
         self.keys[slots], self.values[slots] = keys, values
         starts = batch.query_starts.tolist()
+        lookahead = torch.zeros_like(batch.positions) if batch.lookahead is None else batch.lookahead
         outputs = [
-            self._attend(queries[starts[i] : starts[i + 1]], batch.block_tables[i], length)
-            for i, length in enumerate(batch.context_lens.tolist())
+            self._attend(queries[start:end], lookahead[start:end], table, length)
+            for (start, end), table, length in zip(
+                pairwise(starts), batch.block_tables, batch.context_lens.tolist(), strict=True
+            )
         ]
         return torch.cat(outputs).flatten(1)
 
-    def _attend(self, queries: Tensor, table: Tensor, length: int) -> Tensor:
+    def _attend(self, queries: Tensor, lookahead: Tensor, table: Tensor, length: int) -> Tensor:
         window = self.heads.window or length + 1  # positive even for a padding sequence, whose length is 0
         first = length - len(queries)
         oldest = first - first % window if self.heads.chunked else first + 1 - window
@@ -149,7 +153,9 @@ class ReferenceAttention:
         slots = table[positions // BLOCK_SIZE], positions % BLOCK_SIZE
         keys, values = self.keys[slots], self.values[slots]
         age = positions[-len(queries) :, None] - positions  # [queries, keys]
-        visible = (age >= 0) & (age <= (age + positions) % window if self.heads.chunked else age < window)
+        visible = (age >= -lookahead[:, None]) & (
+            age <= (age + positions) % window if self.heads.chunked else age < window
+        )
         if self.sinks is not None:  # one more key and value, both zero, whose score comes from the mask
             keys, values = (functional.pad(x, (0, 0, 0, 0, 0, 1)) for x in (keys, values))
             mask = torch.where(visible, 0.0, -torch.inf).expand(len(self.sinks), -1, -1)

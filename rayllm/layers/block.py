@@ -6,18 +6,16 @@ next norm does both as it reads, so that one kernel can do all three.
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
 
 from torch import Tensor
 
 from rayllm.kernels.interface import AttentionMetadata, Norm
-from rayllm.layers.rotary import rotary_table
+from rayllm.layers.rotary import RotaryTables
 
 # A part maps [tokens, hidden] to its rank's term of the output. It should call only kernels: a CPU cannot replay a
 # step that runs a torch operation between them.
 Mlp = Callable[[Tensor], Tensor]
 MixerForward = Callable[[Tensor, AttentionMetadata], Tensor]
-RotaryTables = Callable[[tuple[float, ...], float], Tensor]  # by frequencies and gain, so that layers share a table
 Mixer = Callable[[Tensor, RotaryTables], MixerForward]  # takes its cache's pages, which are sized after loading
 BlockForward = Callable[[Tensor, Tensor, Sequence[AttentionMetadata]], Tensor]  # of its input and the residual
 Caches = Iterator[tuple[Tensor, int]]  # for each mixer in turn, its pages and the index of its metadata
@@ -47,7 +45,7 @@ Block = MixerBlock | MlpBlock
 
 
 def bind_layers(
-    layers: Sequence[Sequence[Block]], caches: Sequence[tuple[Tensor, int]], max_len: int
+    layers: Sequence[Sequence[Block]], caches: Sequence[tuple[Tensor, int]], tables: RotaryTables
 ) -> list[list[BlockForward]]:
-    tables, unbound = cache(partial(rotary_table, max_len, caches[0][0].device)), iter(caches)
+    unbound = iter(caches)
     return [[block.bind(unbound, tables) for block in blocks] for blocks in layers]

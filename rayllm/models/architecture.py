@@ -7,6 +7,9 @@ from typing import TYPE_CHECKING
 from rayllm.models.parts.base import Part
 from rayllm.models.quant.formats import Quantization
 from rayllm.parallel.shard import Shard
+from rayllm.pooling import Pooling
+from rayllm.protocol.step import Together
+from rayllm.vision import Vision
 
 if TYPE_CHECKING:
     from rayllm.layers.block import Mixer, Mlp
@@ -46,6 +49,13 @@ class WeightNames:
 
 
 @dataclass(frozen=True, slots=True)
+class EncoderSpec:
+    positions: int  # that have an embedding
+    first_position: int
+    token_types: int
+
+
+@dataclass(frozen=True, slots=True)
 class Architecture:
     vocab_size: int
     max_positions: int
@@ -70,6 +80,15 @@ class Architecture:
     drafter: "Architecture | None" = None  # what `speculative_config` chose, unless that is n-gram lookup
     draft_head: "Mtp | Eagle3 | None" = None  # if this is such a head. It declares the weights that belong to no layer
     first_layer: int = 0  # its number in the checkpoint
+    encoder: EncoderSpec | None = None  # if it is one, and not a decoder
+    pooling: Pooling | None = None  # if it embeds or scores, and does not generate
+    vision: Vision | None = None  # if it is served with its vision tower
+
+    @property
+    def together(self) -> Together:
+        if self.pooling and (self.encoder or self.pooling.mode != "last"):
+            return "prompts"
+        return "images" if self.vision and self.vision.bidirectional_tokens else "nothing"
 
     @property
     def num_layers(self) -> int:

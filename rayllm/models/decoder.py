@@ -11,11 +11,13 @@ from rayllm.kernels.base import Kernels
 from rayllm.kernels.interface import AttentionMetadata, Layers, Linear, Norm
 from rayllm.layers.block import Block, MixerBlock, MlpBlock, bind_layers
 from rayllm.layers.embedding import Embedding, Head
+from rayllm.layers.rotary import RotaryTables
 from rayllm.models.architecture import Architecture
 from rayllm.models.interface import LayerCache
 from rayllm.models.layout import Layout, ShardedWeight
 from rayllm.models.loader.parts import PartLoader
 from rayllm.models.loader.source import WeightSource
+from rayllm.models.lora.slots import AdapterSlots
 from rayllm.models.parts.base import ABSENT
 from rayllm.parallel.group import Group
 from rayllm.protocol.cache import LayerSpec
@@ -37,16 +39,21 @@ class Decoder:
         return torch.zeros_like(residual) if self.positions is None else self.positions.rows(positions), residual
 
     def bind(self, caches: Sequence[LayerCache], max_len: int, tick: Callable[[], None]) -> Layers:
-        layers = bind_layers(self.layers, caches, max_len)
+        tables = RotaryTables(max_len, caches[0].pages.device)
+        layers = bind_layers(self.layers, caches, tables)
 
         def forward(x: Tensor, residual: Tensor, metadata: Sequence[AttentionMetadata]) -> Tensor:
-            tapped = []
+            tapped, images = [], metadata[0].images
+            if images and images.coordinates is not None:
+                tables.write(metadata[0].positions[images.indices].long(), images.coordinates, images.sections)
             for number, (first, *others) in enumerate(layers):
                 x = first(x, residual, metadata)
                 if number in self.taps:  # the first block's norm has left the layer's input in the residual
                     tapped += [residual.clone()] * self.taps.count(number)
                 for block in others:
                     x = block(x, residual, metadata)
+                if images and number < images.deepstack.shape[1]:
+                    residual.index_add_(0, images.indices, images.deepstack[:, number])
                 tick()
             return torch.cat([self.norm(x, residual), *tapped], dim=1) if tapped else self.norm(x, residual)
 
@@ -63,13 +70,14 @@ def load_decoder(
     kernels: Kernels,
     group: Group,
     loaded: Callable[[int], None],
+    adapters: AdapterSlots | None = None,
 ) -> Decoder:
     """Streams one weight, or one layer's experts, at a time to the kernels. `loaded` hears how many layers are done."""
     model, loader = layout.architecture, partial(PartLoader, layout, weights, dtype, kernels, group=group)
     outer = loader(layout.outer)
     # The largest tensors go first, while there is most room for a passing second copy.
     embedding, head = load_vocabulary(outer, group)
-    layers, after_last = load_layers(layout, loader, group, loaded)
+    layers, after_last = load_layers(layout, partial(loader, adapters=adapters), group, loaded)
     return Decoder(
         model.vocab_size,
         layout.cache_specs(),

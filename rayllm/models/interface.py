@@ -33,3 +33,13 @@ class Model(Protocol):
 
     def head(self, hidden: Tensor) -> Tensor:
         """`[rows, vocab]` float32 logits, on every rank."""
+
+
+class VisionEncoder(Protocol):
+    modules_run: int  # which tells a long encoding from a hung one
+
+    def encode(self, data: bytes) -> Tensor:
+        """`[tokens, 1 + more, hidden]` on the host: what replaces each placeholder, and what later layers add to it."""
+
+    def encode_largest(self) -> None:
+        """To measure its memory."""

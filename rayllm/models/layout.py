@@ -73,11 +73,16 @@ class Layout:
             self._named([*_with_norms("mixer", mixer, hidden), *_with_norms("mlp", mlp, hidden), scale], layer)
             for layer, (mixer, mlp) in enumerate(zip(self.mixers, self.mlps, strict=True), architecture.first_layer)
         ]
+        encoder, one = architecture.encoder, replicated(1)
+        positions = replicated(encoder.positions if encoder else architecture.max_positions)
         outer = [
             WeightSpec("embedding", [vocab], [hidden]),
-            WeightSpec("positions", [replicated(architecture.max_positions)], [hidden], optional=True),
+            WeightSpec("positions", [positions], [hidden], optional=True),
             WeightSpec("norm", [hidden], optional=True),
             WeightSpec("head", [vocab], [hidden], linear=True, quantized=False),
+            WeightSpec("token_types", [replicated(encoder.token_types if encoder else 0)], [hidden], optional=True),
+            WeightSpec("pooler", [hidden], [hidden], optional=True),
+            WeightSpec("classifier", [one], [hidden], optional=True),
         ]
         head, drafter = architecture.draft_head, architecture.drafter
         self.outer = self._named(head.declare(hidden, shard) if head else outer)  # the weights that belong to no layer

@@ -69,13 +69,16 @@ def on_gpu(config: ModelConfig, model: Architecture, card: Card, precision: Prec
     layout, total = fullest_rank(precision.applied(model), config.tensor_parallel_size), card.memory_mib << 20
     libraries = _CUDA_BYTES + (_NCCL_BYTES if config.tensor_parallel_size > 1 else 0)
     room = memory.gpu_room_bytes(config, total - libraries, total)
-    weights, activations = layout.weight_bytes(precision.values), _activation_bytes(config, layout)
+    weights, activations = (
+        layout.weight_bytes(precision.values) + memory.extra_bytes(config, layout, precision.values),
+        _activation_bytes(config, layout),
+    )
     memory.check_room(config, weights, room, ranks=1, on_gpu=True)
     standbys = memory.standby_bytes(config, libraries + activations)
     cache = memory.size_cache(config, [layout], precision.cache, room - weights - activations - standbys, on_gpu=True)
     size = block_bytes(layout.cache_specs(), precision.cache)
     return Footprint(
-        total, weights, libraries + activations + standbys, size, cache, memory.step_tokens(config, on_gpu=True)
+        total, weights, libraries + activations + standbys, size, cache, memory.step_tokens(config, model, on_gpu=True)
     )
 
 
@@ -83,15 +86,16 @@ def on_cpu(config: ModelConfig, model: Architecture, precision: Precision) -> Fo
     """With all ranks on this machine, as it is now. Raises the ConfigError that a worker would."""
     layouts = [Layout(precision.applied(model), shard) for shard in model.shards(config.tensor_parallel_size)]
     free, weights = host.available_memory_bytes(), sum(layout.weight_bytes(precision.values) for layout in layouts)
+    weights += sum(memory.extra_bytes(config, layout, 4) for layout in layouts)
     memory.check_room(config, weights, free, len(layouts), on_gpu=False)
     cache = memory.size_cache(config, layouts, precision.cache, free - weights, on_gpu=False)
     size = sum(block_bytes(layout.cache_specs(), precision.cache) for layout in layouts)
-    return Footprint(free, weights, 0, size, cache, memory.step_tokens(config, on_gpu=False))
+    return Footprint(free, weights, 0, size, cache, memory.step_tokens(config, model, on_gpu=False))
 
 
 def _activation_bytes(config: ModelConfig, layout: Layout) -> int:
     """One layer's tensors for a full step, all alive at once, and the logits of every row."""
-    model, tokens = layout.architecture, memory.step_tokens(config, on_gpu=True)
+    model, tokens = layout.architecture, memory.step_tokens(config, layout.architecture, on_gpu=True)
     widest = (max(part.activation_width for part in parts) for parts in (layout.mixers, layout.mlps))
     width = 4 * model.hidden_size + sum(widest)
     drafts = memory.speculation_limits(config, model, model.max_positions, tokens, on_gpu=True)

@@ -149,7 +149,8 @@ def _assumptions(plan: Plan, card: cards.Card) -> Table:
         f"{card.memory_bytes_per_s / 1e9:,.0f} GB/s; {link.name} at {cards.LINK_EFFICIENCY:.0%} of "
         f"{link.bytes_per_s / 1e9:.0f} GB/s each way. None of these overlap, and the host keeps up.",
         f"Requests are alike, share {shared} and arrive at random. Times are means.",
-        f"max_step_time_s {config.max_step_time_s:g}, max_num_batched_tokens {step_tokens(config, on_gpu=True)}, "
+        f"max_step_time_s {config.max_step_time_s:g}, "
+        f"max_num_batched_tokens {step_tokens(config, plan.model, on_gpu=True)}, "
         f"max_num_seqs {config.max_num_seqs}, gpu_memory_utilization {config.gpu_memory_utilization:g}.",
         cache,
     ):

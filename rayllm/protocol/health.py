@@ -140,3 +140,4 @@ class EngineStatus:
     keepers: tuple[int, ...] = ()  # the process ids of those that live
     crash_recomputed_tokens: int = 0
     speculation: SpeculationStats | None = None
+    adapters: tuple[str, ...] = ()  # the keys of those that its workers hold

@@ -1,6 +1,6 @@
 """What the engine is asked to do, and what it answers. Everything here is in token ids, and already checked."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Literal, NamedTuple
 
@@ -65,10 +65,36 @@ class Choice:
 
     index: int  # unique in its request
     prompt: tuple[int, ...]  # not empty
-    max_tokens: int  # 0 only scores the prompt; len(prompt) + max_tokens <= max_model_len
+    max_tokens: int  # 0 only scores or pools the prompt; len(prompt) + max_tokens <= max_model_len
     draw: int = 0  # which of its prompt's `n` choices this is: part of the sampling noise's key
     output: tuple[int, ...] = ()  # tokens delivered before a resume; they count towards max_tokens
     crash_record: CrashRecord | None = None  # its request's, if it was running when a replica died
+
+
+@dataclass(frozen=True, slots=True)
+class Adapter:
+    """One version of a LoRA adapter. A request carries all that a replica needs to load it."""
+
+    name: str
+    path: str  # a folder that every node has, or a hub name
+    key: str  # a hash of its files
+    revision: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Image:
+    key: str  # a hash of the file
+    data: bytes = field(repr=False)  # the file
+    spans: tuple[tuple[int, int], ...] = ()  # the runs of its placeholders in the prompt: first position, length
+    grid: tuple[int, ...] = ()  # under M-RoPE, their rows and columns
+
+    @property
+    def tokens(self) -> int:
+        return sum(length for _, length in self.spans)
+
+    @property
+    def end(self) -> int:
+        return sum(self.spans[-1])
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,11 +108,18 @@ class Request:
     priority: int = 0  # among its tenant's requests; lower goes first
     timeout_s: float | None = None  # the time left until its deadline, if it has one
     resumed: bool = False  # another replica admitted it, so it cannot be refused for load
+    adapter: Adapter | None = None
+    images: tuple[Image, ...] = ()  # in order. All its choices then have one prompt
 
     @property
     def cache_identity(self) -> bytes:
         """All that, beside the tokens, must be equal for two requests to share a cached prefix."""
-        return self.cache_salt.encode(errors="surrogatepass")
+        salt = self.cache_salt.encode(errors="surrogatepass")
+        return salt + b"\xff" + self.adapter.key.encode() if self.adapter else salt  # no text has that byte
+
+    def images_between(self, start: int, end: int) -> bytes:
+        """Names those that begin at these positions. From there on, they are part of the cache identity too."""
+        return "".join(image.key for image in self.images if start <= image.spans[0][0] < end).encode()
 
 
 @dataclass(frozen=True, slots=True)
@@ -149,3 +182,4 @@ class Output(NamedTuple):
     cached_tokens: int = 0  # on a choice's first output only: prompt tokens found in the prefix cache
     prompt_logprobs: tuple[TokenLogprobs, ...] = ()  # on a choice's first output only: len(prompt) - 1 entries
     note: Note | None = None  # an output with a note has no tokens, and a reason only if it is a refusal
+    pooled: bytes = b""  # on the last output of a model that embeds or scores: little-endian float32

@@ -5,21 +5,24 @@ passes on to the others. Each sends Progress throughout, and then Ready.
 A worker that gets Check in place of Load sends Finding and Progress, and then Checked.
 
 Serving: every rank gets every SchedulerOutput and its Masks, in order. Rank 0 alone answers, with a ModelRunnerOutput.
-Each repeats its last Progress now and then while it computes.
+Each repeats its last Progress now and then while it computes. Prefetch may come at any time, and rank 0 answers each of
+its items with Prefetched.
 
 A worker that raises sends Failed and exits. It also exits when the channel closes.
 """
 
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from rayllm.config import ModelConfig
 from rayllm.protocol.cache import KVPool
 from rayllm.protocol.keeper import Damage, KeeperAddress
-from rayllm.protocol.request import Limits, Sampling, TokenLogprobs
+from rayllm.protocol.request import Adapter, Image, Limits, Sampling, TokenLogprobs
 from rayllm.protocol.speculation import Proposal, Speculated, SpeculationLimits
 from rayllm.protocol.startup import Checked, Finding, Progress
+
+Together = Literal["nothing", "images", "prompts"]  # the tokens that see each other, and so must be in one step
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,6 +71,8 @@ class Ready:
     kv_id: str = ""
     speculation: SpeculationLimits | None = None
     draft_timings: tuple[tuple[Proposal, float], ...] = ()  # each with its seconds
+    together: Together = "nothing"
+    encoding_tokens: int = 0  # of images, whose encodings it has room to keep
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,6 +93,8 @@ class Admission:
     draw: int
     sampling: Sampling
     samples: bool = True  # False for a sequence that is only scored
+    adapter: tuple[str, int] | None = None  # its key, and its slot
+    images: tuple[Image, ...] = ()  # without their files
 
 
 class NewBlocks(NamedTuple):
@@ -168,7 +175,26 @@ class ModelRunnerOutput:
     # sample, it still gets a valid token, because a later step may already count on one.
     failures: tuple[tuple[int, str], ...] = ()
     speculated: Speculated | None = None
+    pooled: tuple[tuple[int, bytes], ...] = ()  # (row, its `Output.pooled`)
 
 
-ToWorker = Load | Check | Rendezvous | SchedulerOutput | Masks
-ToDriver = Hello | Rendezvous | Progress | Finding | Checked | Ready | Failed | ModelRunnerOutput
+@dataclass(frozen=True, slots=True)
+class Prefetch:
+    """What to forget, by key, and then what to prepare beside the steps. A new epoch forgets everything."""
+
+    epoch: int
+    drop: tuple[str, ...]
+    adapters: tuple[Adapter, ...]
+    images: tuple[Image, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Prefetched:
+    """It is ready, or has failed. The step that needs it says which."""
+
+    key: str
+    elapsed_s: float
+
+
+ToWorker = Load | Check | Rendezvous | SchedulerOutput | Masks | Prefetch
+ToDriver = Hello | Rendezvous | Progress | Finding | Checked | Ready | Failed | ModelRunnerOutput | Prefetched

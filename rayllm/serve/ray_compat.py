@@ -110,9 +110,17 @@ def watch_shutdown(
     return partial(notify_and_shut_down, ordered=False), replica.get_num_ongoing_requests
 
 
-def write_shared(key: str, value: str) -> None:
-    """Serve has no way to pass an application's setting to its proxies, so it goes through Ray's key-value store."""
-    internal_kv._internal_kv_put(key, value, namespace="rayllm")
+def write_shared(key: str, value: str, overwrite: bool = True) -> bool:
+    """Ray's key-value store, for what proxies must read or what outlives every actor. True if the key was there."""
+    return bool(internal_kv._internal_kv_put(key, value, overwrite, namespace="rayllm"))
+
+
+def delete_shared(key: str) -> None:
+    internal_kv._internal_kv_del(key, namespace="rayllm")
+
+
+def list_shared(prefix: str) -> list[str]:
+    return sorted(key.decode() for key in internal_kv._internal_kv_list(prefix, namespace="rayllm"))
 
 
 def read_shared(key: str) -> bytes | None:

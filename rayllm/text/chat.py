@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rayllm.errors import RequestError
+from rayllm.text.images import ChatImages
 
 MAX_MESSAGES = 16_384
 MAX_TOOLS = 1024
@@ -24,6 +25,7 @@ class Chat:
     continue_final_message: bool = False  # wins over add_generation_prompt
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     template: str | None = None  # in place of the model's. A template is a program, so no client may send one
+    images: ChatImages = field(default_factory=dict)
 
 
 def template_messages(messages: Sequence[Mapping[str, Any]], knows_developer: bool) -> list[dict[str, Any]]:

@@ -22,11 +22,14 @@ from rayllm.checkpoint import (
 )
 from rayllm.config import ModelConfig
 from rayllm.errors import ConfigError, RequestError
+from rayllm.pooling import read_pooling
 from rayllm.text.chat import Chat, template_messages, tool_names
+from rayllm.text.images import ImageReader, expanded, with_image_parts
 from rayllm.text.parsers import ChatFormat
 from rayllm.text.parsers.capabilities import repaired
 from rayllm.text.token_bytes import TokenBytes
 from rayllm.text.turns import arrangements
+from rayllm.vision import read_vision
 
 _CUT_MARGIN_TOKENS = 64  # how far from a cut in a text its tokens may differ from the whole text's
 _RENDERER_ARGUMENTS = {"self", "messages", "conversations"}
@@ -67,6 +70,8 @@ class Tokenizer:
         self.end_ids = self._known([*ends, *self._formats[True].stop_tokens])
         starts = self._known([self._hf.bos_token_id, *(source.get("bos_token_id") for source in sources)])
         self.start_id = starts[0] if starts else None
+        self.pooling = read_pooling(config)
+        self.images = ImageReader(config, vision) if not self.pooling and (vision := read_vision(config)) else None
 
     def chat_template(self, with_tools: bool = False) -> str | None:
         """The template's source. Some models have a second one for chats with tools."""
@@ -100,19 +105,36 @@ class Tokenizer:
 
         A result longer than `limit` may then be of the text's beginning only, or with `keep_end` of its end.
         """
-        if limit is not None:
-            size = 6 * (limit + _CUT_MARGIN_TOKENS)
-            while size < len(text):
-                ids = self.encode(text[-size:] if keep_end else text[:size], add_special_tokens)
-                if len(ids) > limit + _CUT_MARGIN_TOKENS:
-                    return ids
-                size *= 2
-        try:
-            text.encode()
-        except UnicodeEncodeError:
-            raise RequestError("The text holds half of a surrogate pair, so it is not valid Unicode.") from None
-        (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        return encoding.ids  # type: ignore[no-any-return]
+        return self.encodings([text], add_special_tokens, limit, keep_end)[0].ids  # type: ignore[no-any-return]
+
+    def encodings(
+        self, texts: Sequence[str], add_special_tokens: bool, limit: int | None = None, keep_end: bool = False
+    ) -> list[Any]:
+        """As `encode`, but as the tokenizers library has them, for `joined`."""
+        found: dict[int, Any] = {}
+        size = sys.maxsize if limit is None else 6 * (limit + _CUT_MARGIN_TOKENS)
+        while left := [place for place in range(len(texts)) if place not in found]:
+            cut = [texts[place][-size:] if keep_end else texts[place][:size] for place in left]
+            try:
+                "".join(cut).encode()
+            except UnicodeEncodeError:
+                raise RequestError("The text holds half of a surrogate pair, so it is not valid Unicode.") from None
+            for place, each in zip(
+                left, self._backend.encode_batch_fast(cut, add_special_tokens=add_special_tokens), strict=True
+            ):
+                if len(texts[place]) <= size or len(each) > (limit or 0) + _CUT_MARGIN_TOKENS:
+                    found[place] = each
+            size *= 2
+        return [found[place] for place in range(len(texts))]
+
+    def joined(self, encodings: Sequence[Any], add_special_tokens: bool) -> tuple[list[int], list[int]]:
+        """The ids of one text or of a pair, and each one's type."""
+        whole = self._backend.post_process(*encodings, add_special_tokens=add_special_tokens)
+        return whole.ids, whole.type_ids
+
+    def count_special(self, pair: bool) -> int:
+        """The tokens that `joined` adds."""
+        return int(self._backend.num_special_tokens_to_add(pair))
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         (text,) = self._backend.decode_batch([ids], skip_special_tokens=skip_special_tokens)
@@ -133,6 +155,8 @@ class Tokenizer:
 
         `truncates` says that ids over the limit will be cut and used, and not refused.
         """
+        if chat.images:
+            return self.encode(expanded(self.render(chat), chat.images), False, limit, keep_end)
         ids = self.encode(self.render(chat), add_special_tokens=False, limit=limit, keep_end=keep_end)
         used = truncates or keep_end or limit is None or len(ids) <= limit
         if used and getattr(self._hf, "sanitize_control_tokens", False):
@@ -157,9 +181,10 @@ class Tokenizer:
         variables = chat_format.variables({**self._variables, **chat.template_kwargs})
         causes = []
         for turns in arrangements(chat_format.rewrite(messages, chat.tools), caps.shows_later_instructions):
+            shaped = [with_image_parts(turn, chat.images) for turn in turns] if chat.images else turns
             try:
                 return self._hf.apply_chat_template(
-                    list(map(caps.shaped, turns)),
+                    list(map(caps.shaped, shaped)),
                     tools=list(map(caps.shaped_tool, chat.tools)) if chat.tools and caps.shows_tools else None,
                     chat_template=repaired(template),
                     add_generation_prompt=chat.add_generation_prompt and not chat.continue_final_message,

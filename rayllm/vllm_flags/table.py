@@ -68,18 +68,18 @@ HARMLESS = {
         root_path=""",
     "Keys travel in headers, and rayllm reads no cookies": "allow_credentials",
     "No `VLLM_*` variable tunes rayllm": "fail_on_environ_validation",
-    "Only text is served": """
-        language_model_only allowed_local_media_path= allowed_media_domains=... media_io_kwargs=
-        mm_processor_kwargs= mm_processor_cache_gb= mm_processor_cache_type= mm_processor_device=
+    "Images come as data URLs or from `allowed_media_domains`, and every rank runs transformers' vision tower": """
+        allowed_local_media_path= media_io_kwargs= mm_processor_cache_gb= mm_processor_cache_type= mm_processor_device=
         disable_mm_preprocessor_cache mm_hasher_algorithm= mm_shm_cache_max_object_size_mb= mm_encoder_tp_mode=
         mm_encoder_attn_backend= mm_encoder_attn_dtype= mm_encoder_fp8_scale_path= mm_encoder_fp8_scale_save_path=
         mm_tensor_ipc= mm_encoder_fp8_scale_save_margin= mm_ipc_gpu_memory_gb= mm_device_do_normalize
         interleave_mm_strings skip_mm_profiling disable_chunked_mm_input enable_mm_processor_stats
         video_pruning_rate= video_pruning_method= enable_flash_late_interaction""",
+    "An adapter is applied whole, in the activations' type, or is refused when it is loaded": """
+        lora_dtype= lora_extra_vocab_size= lora_target_modules=... fully_sharded_loras enable_lora_bias
+        long_lora_scaling_factors=... specialize_active_lora max_lora_cls_labels= enable_tower_connector_lora
+        enable_mixed_moe_lora_format enable_moe_shared_loras""",
     "It tunes a feature that is not in use": """
-        max_loras= max_lora_rank= max_cpu_loras= lora_dtype= lora_extra_vocab_size= lora_target_modules=...
-        fully_sharded_loras enable_lora_bias long_lora_scaling_factors=... specialize_active_lora
-        max_lora_cls_labels= enable_tower_connector_lora enable_mixed_moe_lora_format enable_moe_shared_loras
         max_prompt_adapters= max_prompt_adapter_token= all2all_backend= eplb_config= expert_placement_strategy=
         enable_ep_weight_filter elastic_ep_max_dp_size= enable_dbo ubatch_size= dbo_decode_token_threshold=
         dbo_prefill_token_threshold= dcp_comm_backend= dcp_q_replicate dcp_kv_cache_interleave_size=
@@ -98,9 +98,8 @@ HARMLESS = {
 }
 
 REFUSED = {
-    "There are no LoRA adapters. Merge each into its base model, and serve the results side by side": """
-        enable_lora lora_modules=... default_mm_loras= qlora_adapter_name_or_path= enable_prompt_adapter
-        prompt_adapters=...""",
+    "The only adapters are those of `lora_modules`, which a request names as its `model`": """
+        default_mm_loras= qlora_adapter_name_or_path= enable_prompt_adapter prompt_adapters=...""",
     "There is no pipeline parallelism. Raise `tensor_parallel_size`, and `nnodes` if need be": """
         pipeline_parallel_size=1""",
     "There is no context parallelism. Ranks share a model by `tensor_parallel_size` alone": """
@@ -112,8 +111,7 @@ REFUSED = {
     "One command serves a whole Ray cluster. Join the other nodes with `ray start`, and use `serve run`": """
         headless node_rank=0 data_parallel_rank= data_parallel_start_rank=0 data_parallel_hybrid_lb
         data_parallel_external_lb data_parallel_multi_port_external_lb""",
-    "There are no embeddings, reranking, images or audio. rayllm generates text from text": """
-        task=auto|generate runner=auto|generate convert=auto|none pooler_config= override_pooler_config=
+    "A prompt is text and images, and never vectors": """
         enable_prompt_embeds enable_mm_embeds mm_encoder_only""",
     "Weights stay on the device. Set `quantization`, or raise `tensor_parallel_size`": """
         cpu_offload_gb=0 offload_group_size=0""",

@@ -21,6 +21,7 @@ _RENAMED = {
     "device_memory_utilization": "gpu_memory_utilization",
     "max_num_queued_reqs": "max_queued_requests",
     "max_num_queued_tokens": "max_queued_tokens",
+    "override_pooler_config": "pooler_config",
 }
 _SPECULATIVE_KEYS = {
     "speculative_model": "model",
@@ -200,12 +201,22 @@ def _max_logprobs(result: Translation, name: str, value: Any) -> None:
     result.ignore(name, reason)
 
 
-def _limit_mm_per_prompt(result: Translation, name: str, value: Any) -> None:
-    older = isinstance(value, str) and "=" in value  # image=0,video=0
-    counts = [pair.partition("=")[2] for pair in value.split(",")] if older else list(_object(value).values())
-    if any(str(count.get("count") if isinstance(count, Mapping) else count).strip() != "0" for count in counts):
-        raise _Refusal(FLAGS["task"].reason)
-    result.ignore(name, FLAGS["language_model_only"].reason)
+def _task(result: Translation, name: str, value: Any) -> None:
+    """Older releases have `task`, and newer ones `convert`, beside `runner`."""
+    if (task := str(value).strip().lower()) in ("embed", "embedding", "score", "classify"):
+        result.set("runner", "pooling")
+    elif task == "generate":
+        result.set("runner", task)
+    elif task in ("auto", "none"):
+        result.ignore(name, "The checkpoint says whether it generates, embeds or scores.")
+    else:
+        raise _Refusal("A model generates, embeds or scores.")
+
+
+def _lora_target_modules(result: Translation, name: str, value: Any) -> None:
+    if not _is_off(value) and not _is_off(result.given.get("enable_lora", False)):
+        raise _Refusal(FLAGS[name].reason)
+    result.ignore(name, FLAGS[name].reason)
 
 
 def _enable_expert_parallel(result: Translation, name: str, value: Any) -> None:
@@ -255,7 +266,9 @@ _CONVERTERS: dict[str, _Converter] = {
     "swap_space": _swap_space,
     "shutdown_timeout": _shutdown_timeout,
     "max_logprobs": _max_logprobs,
-    "limit_mm_per_prompt": _limit_mm_per_prompt,
+    "task": _task,
+    "convert": _task,
+    "lora_target_modules": _lora_target_modules,
     "enable_expert_parallel": _enable_expert_parallel,
     "structured_outputs_config": _structured_outputs_config,
     "tool_call_parser": _by_value(
@@ -302,15 +315,15 @@ _ADVICE = {
     "kv_offloading_size": "Set `swap_space`, in GiB for each worker.",
     "shutdown_timeout": "Set `shutdown_timeout_s`.",
     "max_logprobs": "Remove it. The limit is fixed.",
-    "limit_mm_per_prompt": "Remove it. Only text is served.",
+    **dict.fromkeys(("task", "convert"), "Set `runner`, or leave it to the checkpoint."),
     "enable_expert_parallel": "Remove it. Ranks share a model by `tensor_parallel_size` alone.",
     "structured_outputs_config": "Remove it. Structured output is always on.",
 }
 
-# Of all that vLLM has and rayllm's settings lack, and of one setting that takes more values in vLLM.
+# Of all that vLLM has and rayllm's settings lack, and of the settings that take more values in vLLM.
 ARITIES: dict[str, Arity] = {
     **{name: flag.arity for name, flag in FLAGS.items()},
     **dict.fromkeys((*_RENAMED, *_ADVICE, "model", "config"), "value"),
-    **dict.fromkeys((*SECRETS, "served_model_name"), "values"),
+    **dict.fromkeys((*SECRETS, "served_model_name", "lora_modules", "allowed_media_domains"), "values"),
     "enable_expert_parallel": "switch",
 }

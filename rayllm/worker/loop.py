@@ -27,6 +27,7 @@ from rayllm.protocol.step import (
     Load,
     Masks,
     ModelRunnerOutput,
+    Prefetch,
     Rendezvous,
     SchedulerOutput,
     ToDriver,
@@ -149,13 +150,18 @@ def _find_peers(channel: _Driver, stages: Stages, rank: int, size: int, host: st
         channel.send(Rendezvous(host, port))
         return peers
     with stages.waiting():
-        leader = _expect(channel, Rendezvous)
+        leader = _expect(channel.receive(), Rendezvous)
     return Peers.follow(rank, size, host, (leader.host, leader.port))
 
 
 def _serve(channel: _Driver, worker: "Worker", rank: int) -> None:
+    def receive() -> ToWorker:
+        while isinstance(message := channel.receive(), Prefetch):
+            worker.prefetch(message, channel.send if rank == 0 else lambda news: None)
+        return message
+
     def launch() -> Callable[[], ModelRunnerOutput]:
-        return worker.launch(_expect(channel, SchedulerOutput), lambda: _expect(channel, Masks).bits)
+        return worker.launch(_expect(receive(), SchedulerOutput), lambda: _expect(receive(), Masks).bits)
 
     if rank == 0 and worker.runs_ahead:
         _run_ahead(channel, launch)
@@ -184,8 +190,7 @@ def _run_ahead(channel: _Driver, launch: Callable[[], Callable[[], ModelRunnerOu
     raise _LateError(errors[0])
 
 
-def _expect(channel: _Driver, kind: type[M]) -> M:
-    message = channel.receive()
+def _expect(message: ToWorker, kind: type[M]) -> M:
     if not isinstance(message, kind):
         raise EngineError(f"Expected {kind.__name__} from the driver, but got {type(message).__name__}.")
     return message

@@ -7,6 +7,7 @@ from rayllm.config import ModelConfig
 from rayllm.errors import ConfigError
 from rayllm.models.architecture import Architecture
 from rayllm.models.layout import Layout
+from rayllm.models.lora.plan import slot_bytes
 from rayllm.protocol.cache import KVPool, block_bytes, group_layers, state_blocks
 from rayllm.protocol.speculation import Method, SpeculationLimits
 from rayllm.speculative_config import SpeculativeConfig
@@ -16,6 +17,7 @@ CPU_POOL_BYTES = 4 << 30  # for a replica's ranks on one host, unless a single s
 GPU_SLACK_BYTES = 256 << 20  # for fragmentation, and for kernels that CUDA loads late
 CUDA_CONTEXT_BYTES = 768 << 20  # an estimate, since a process has its context before it can measure anything
 _VERIFIED_TOKENS = 256  # a step of more is bound by arithmetic, so drafts in it would not be free
+_ENCODING_VALUES = 1 << 27  # of images' encodings, which each rank keeps in host memory
 _CHECKPOINTS = 3  # of a sequence's recurrent state: its prompt's, its latest, and one that a step is writing
 
 
@@ -26,8 +28,30 @@ class CacheSize:
     notices: tuple[str, ...] = ()
 
 
-def step_tokens(config: ModelConfig, on_gpu: bool) -> int:
-    return config.max_num_batched_tokens or (8192 if on_gpu else 256)
+def step_tokens(config: ModelConfig, model: Architecture, on_gpu: bool) -> int:
+    """Tokens that see each other must fit in one step, beside whatever decodes."""
+    tokens = config.max_num_batched_tokens or (8192 if on_gpu else 1024 if model.pooling else 256)
+    if model.together == "nothing":
+        return tokens
+    return max(
+        tokens, _least_chunk(config, model) + (0 if model.pooling else max(config.max_num_seqs, _VERIFIED_TOKENS))
+    )
+
+
+def extra_bytes(config: ModelConfig, layout: Layout, value_bytes: int) -> int:
+    """Of a rank's slots for adapters and its vision tower, which both have the activations' type."""
+    vision = layout.architecture.vision
+    return slot_bytes(config, layout, value_bytes) + (vision.num_parameters * value_bytes if vision else 0)
+
+
+def encoding_tokens(model: Architecture) -> int:
+    return _ENCODING_VALUES // model.hidden_size if model.vision else 0
+
+
+def _least_chunk(config: ModelConfig, model: Architecture) -> int:
+    if model.together == "prompts":
+        return config.max_model_len or model.max_positions
+    return max(1, model.vision.bidirectional_tokens if model.vision else 0)
 
 
 def speculation_limits(
@@ -35,7 +59,7 @@ def speculation_limits(
 ) -> SpeculationLimits | None:
     """For steps of up to `tokens`. On a GPU, drafts can change a token's rounding, so there they must be asked for."""
     speculation, rows, drafter = config.speculative_config or SpeculativeConfig(), config.max_num_seqs, model.drafter
-    if not speculation.max_tokens or (on_gpu and config.speculative_config is None):
+    if not speculation.max_tokens or model.pooling or (on_gpu and config.speculative_config is None):
         return None
     method: Method = "ngram" if drafter is None else drafter.draft_head.method if drafter.draft_head else "draft_model"
     return SpeculationLimits(
@@ -67,7 +91,8 @@ def size_cache(
     """The KV pool of the ranks whose `layouts` share `spare_bytes`. `agree` gives the least that any rank affords."""
     sizes = [block_bytes(layout.cache_specs(), value_bytes) for layout in layouts]
     pool = empty_pool(layouts[0], value_bytes)
-    max_len, chunk = config.max_model_len or layouts[0].architecture.max_positions, step_tokens(config, on_gpu)
+    model = layouts[0].architecture
+    max_len, chunk = config.max_model_len or model.max_positions, step_tokens(config, model, on_gpu)
     if config.kv_cache_memory_bytes is not None:
         blocks = config.kv_cache_memory_bytes // max(sizes)
     elif on_gpu:
@@ -75,7 +100,9 @@ def size_cache(
     else:
         one_sequence = pool.blocks_for(max_len, chunk) + pool.state_blocks
         blocks = cpu_pool_bytes(spare_bytes, one_sequence * sum(sizes)) // sum(sizes)
-    return fit_context(config, replace(pool, num_blocks=agree(blocks)), max_len, chunk)
+    if model.together == "prompts":  # nothing outlives its step: two are in flight, and one is being filled
+        blocks = min(blocks, 3 * (pool.blocks_for(chunk, chunk) + config.max_num_seqs * len(pool.windows)))
+    return fit_context(config, replace(pool, num_blocks=agree(blocks)), max_len, chunk, _least_chunk(config, model))
 
 
 def check_room(config: ModelConfig, weight_bytes: int, free_bytes: int, ranks: int, on_gpu: bool) -> None:
@@ -125,10 +152,10 @@ def cpu_pool_bytes(spare_bytes: int, sequence_bytes: int) -> int:
     return min(int(spare_bytes * CPU_POOL_SHARE), max(CPU_POOL_BYTES, sequence_bytes))
 
 
-def fit_context(config: ModelConfig, pool: KVPool, max_len: int, chunk: int) -> CacheSize:
+def fit_context(config: ModelConfig, pool: KVPool, max_len: int, chunk: int, least_chunk: int = 1) -> CacheSize:
     """Lower a default context to what the pool holds, or a default pool to what the sequences could fill."""
     # A default context leaves room for whole chunks. One that was asked for may have to be prefilled in smaller ones.
-    fits = pool.longest(max_len, 1 if config.max_model_len else chunk)
+    fits = pool.longest(max_len, least_chunk if config.max_model_len else chunk)
     if config.kv_cache_memory_bytes is not None:
         remedy = "raise `kv_cache_memory_bytes`"
     else:

@@ -14,7 +14,10 @@ from rayllm.models.interface import LayerCache, Model
 from rayllm.parallel.group import Group
 from rayllm.protocol.cache import CacheGroup, CacheSpec, KVPool, block_pages, group_layers, group_states, page_bytes
 from rayllm.protocol.step import ModelRunnerOutput, SchedulerOutput
+from rayllm.worker.adapter_batch import AdapterBatch
 from rayllm.worker.device_input_batch import DeviceInputBatch
+from rayllm.worker.extras import Extras
+from rayllm.worker.image_batch import ImageBatch
 from rayllm.worker.input_batch import InputBatch, Ints, RowMasks, Spans
 from rayllm.worker.kv_memory import KVMemory
 from rayllm.worker.offload import HostBlocks
@@ -44,7 +47,10 @@ class ModelRunner:
         max_len: int,
         tick: Callable[[], None] = lambda: None,
         speculation: Speculation | None = None,
+        extras: Extras | None = None,
+        step_tokens: int = 0,
     ) -> None:
+        extras = extras or Extras()
         self._tick = tick
         self._model = model
         self._kernels = kernels
@@ -62,7 +68,13 @@ class ModelRunner:
         self._rollback = states.rollback if states else None
         self._on_device = DeviceInputBatch(kernels, rows, max_len, len(pool.windows), states)
         own = len(caches) - (speculation.num_caches if speculation else 0)
-        self._forward = Forward(self._on_device.gather, model.embed, model.bind(caches[:own], max_len, tick))
+        self._pooler = extras.pooler
+        self._adapters = extras.slots and AdapterBatch(extras.slots, extras.adapters, rows)
+        self._images = images = extras.vision and ImageBatch(
+            extras.vision, extras.encodings, kernels, self._on_device, step_tokens
+        )
+        layers = model.bind(caches[:own], max_len + (images.scratch_positions if images else 0), tick)
+        self._forward = self._eager = Forward((images or self._on_device).gather, model.embed, layers)
         parts = RunnerParts(kernels, self._batch, self._on_device, self._draw)
         self._proposer = speculation.proposer(parts, caches[own:], tick) if speculation else Proposer()
 
@@ -91,10 +103,13 @@ class ModelRunner:
         output, logits = PendingOutput(step, spans, began, began), None
         indices, rows, offsets = spans.draws()
         if step.rows:
-            hidden = self._compute(spans)
+            hidden = self._compute(output)
             # Chunks that sample nothing are checked too, or their blocks would reach the prefix cache.
             if self._group.rank == 0:
                 output.sums = download(hidden.sum(dim=1, dtype=torch.float32))
+                if self._pooler:
+                    whole = spans.ends == self._batch.lengths[spans.rows]
+                    output.pooled = whole, download(self._pooler(hidden, spans.query_starts))
             self._score_prompts(hidden, spans, output)
             if len(indices):
                 logits = self._model.head(self._select(hidden, indices))
@@ -113,10 +128,15 @@ class ModelRunner:
         self._forward.close()
         self._proposer.close()
 
-    def _compute(self, spans: Spans) -> Tensor:
+    def _compute(self, output: PendingOutput) -> Tensor:
+        step, spans = output.step, output.spans
         self._on_device.set_order(spans, -1 if self._batch.has_bounds(spans.rows) else None)
         if self._rollback and spans.drafts.any():
             self._rollback.protect(spans)
+        if self._adapters:
+            output.failures |= self._adapters.apply(step, spans)
+        if self._images and self._images.apply(step, spans):
+            return self._images.forward(self._eager, spans.shape(), output.failures)
         return self._forward(spans.shape())
 
     def _sample(self, logits: Tensor, rows: Ints, offsets: Ints, bits: bytes, output: PendingOutput) -> None:

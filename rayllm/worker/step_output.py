@@ -39,6 +39,8 @@ class PendingOutput:
     prompt_logprobs: list[PendingScores] = field(default_factory=list)
     drafts: tuple[NDArray[np.int64], Ints] | None = None  # the new ones of masked rows: each one's row, and its token
     drafted: DeviceEvent | None = None
+    pooled: tuple[NDArray[np.bool_], NDArray[np.float32]] | None = None  # for each row: whether it is whole, its vector
+    failures: dict[int, str] = field(default_factory=dict)  # that the host knows of
 
     def wait(self) -> ModelRunnerOutput:
         elapsed_s, speculated = self.ended.seconds_since(self.began), self._speculated()
@@ -61,9 +63,11 @@ class PendingOutput:
         if not finite.all():
             broken = spans.rows[~np.logical_and.reduceat(finite, spans.query_starts[:-1])]
             failures.update(dict.fromkeys(broken.tolist(), NOT_FINITE_MESSAGE))
+        whole = zip(spans.rows.tolist(), *self.pooled, strict=True) if self.pooled else ()
+        pooled = tuple((row, vector.astype("<f4").tobytes()) for row, is_whole, vector in whole if is_whole)
         return ModelRunnerOutput(
             self.step.epoch, self.step.step, counts.tolist(), np.maximum(tokens, 0).tolist(), elapsed_s,
-            logprobs, prompt_logprobs, tuple(failures.items()), speculated,
+            logprobs, prompt_logprobs, tuple((failures | self.failures).items()), speculated, pooled,
         )  # fmt: skip
 
     def _speculated(self) -> Speculated | None:

@@ -32,6 +32,7 @@ class WarmUp:
     vocab_size: int
     scratch_block: int = 0
     speculation: SpeculationLimits | None = None
+    generates: bool = True
 
     def run_every_path(self, rows: int, tokens: int, context: int) -> None:
         """Run `tokens` tokens over `rows` rows, of which the first reaches position `context`; then decode one row."""
@@ -41,10 +42,10 @@ class WarmUp:
             counts.append(1 + min(spare, context - 1))
             spare -= counts[-1] - 1
         # Logprobs take the most memory when all rows but one want them, because those rows' logits are then copied.
-        samplings = [_DEMANDING] * rows
-        if rows > 1:
+        samplings = [_DEMANDING if self.generates else Sampling(seed=0)] * rows
+        if rows > 1 and self.generates:
             samplings[-1] = replace(_DEMANDING, logprobs=None)
-        self._run([context, *counts[1:]], counts, samplings, masked=True)
+        self._run([context, *counts[1:]], counts, samplings, masked=self.generates)
         self._run([context], [1], [Sampling(seed=0, temperature=0)])
         if (limits := self.speculation) and (drafts := min(limits.max_tokens, limits.max_len - 4)) > 0:
             self._verify(max(1, min(rows, limits.max_step_tokens // (1 + drafts))), drafts, limits)
@@ -90,7 +91,9 @@ class WarmUp:
             rows=rows,
             starts=[length - count for length, count in zip(lengths, counts, strict=True)],
             counts=counts,
-            admissions=tuple(Admission(row, (0,) * end, end, 0, samplings[row]) for row, end in enumerate(lengths)),
+            admissions=tuple(
+                Admission(row, (0,) * end, end, 0, samplings[row], self.generates) for row, end in enumerate(lengths)
+            ),
             new_blocks=tuple(NewBlocks(row, table, group) for row in rows for group in range(self.groups)),
             masked_rows=tuple(rows) if masked else (),
             proposals=proposals,

@@ -17,20 +17,25 @@ from rayllm.kernels.base import Kernels
 from rayllm.kernels.interface import StepShape
 from rayllm.models.decoder import Decoder, example_norm, load_decoder
 from rayllm.models.drafters.heads import DraftHead, load_head
+from rayllm.models.encoder import load_encoder
 from rayllm.models.families.registry import read_architecture
 from rayllm.models.families.shapes import built_in_shape
-from rayllm.models.interface import Model
+from rayllm.models.interface import Model, VisionEncoder
 from rayllm.models.layout import Layout
 from rayllm.models.loader.dummy import DummyWeights
+from rayllm.models.loader.parts import PartLoader
 from rayllm.models.loader.real_tokens import count_real_tokens
 from rayllm.models.loader.source import NoSource, WeightSource
 from rayllm.models.loader.weights import Weights
+from rayllm.models.lora.slots import AdapterSlots
+from rayllm.models.pooler import load_pooler
 from rayllm.parallel.peers import Peers
 from rayllm.protocol.cache import KVPool, block_bytes, block_pages
 from rayllm.protocol.request import Limits
 from rayllm.protocol.startup import Stage
-from rayllm.protocol.step import ModelRunnerOutput, Ready, SchedulerOutput
+from rayllm.protocol.step import ModelRunnerOutput, Prefetch, Prefetched, Ready, SchedulerOutput
 from rayllm.worker import host, memory
+from rayllm.worker.extras import Extras
 from rayllm.worker.kept.manifest import Settled
 from rayllm.worker.kept.memory import ModelMemory, open_memory
 from rayllm.worker.kv_memory import KVMemory
@@ -70,9 +75,10 @@ class Worker:
         self._rank = Rank(config, self._peers, device_index, self._stages)
         self._device = self._rank.device
         self._on_gpu = self._device.type == "cuda"
-        self._step_tokens = memory.step_tokens(config, self._on_gpu)
+        self._step_tokens = memory.step_tokens(config, self._architecture, self._on_gpu)
         self._runner: ModelRunner | None = None
         self._drafter: Model | DraftHead | None = None
+        self._extras = Extras()
         self.runs_ahead = select.uses_triton(config, self._device)  # `launch` returns before the step has run
 
     def load(self, calibrate: bool = False, keeper: KeeperLink | None = None, standby: bool = False) -> Ready:
@@ -99,8 +105,14 @@ class Worker:
             raise RuntimeError("The worker holds no model: call `load` first.")
         return self._runner.launch(step, read_masks)
 
+    def prefetch(self, order: Prefetch, report: Callable[[Prefetched], None] = lambda news: None) -> None:
+        """Returns at once. `report` is called in other threads."""
+        self._extras.prefetch(order, report)
+
     def close(self) -> None:
         self._drop_runner()
+        self._extras.close()
+        self._extras = Extras()
         self._drafter = None
         self._rank.close()
         host.release_memory(collect=True)
@@ -138,6 +150,8 @@ class Worker:
             kv_id,
             warm_up.speculation,
             draft_timings,
+            self._architecture.together,
+            memory.encoding_tokens(self._architecture),
         )
 
     def _attach(self, held: ModelMemory, settled: Settled) -> tuple[Model, Kernels, Settled]:
@@ -220,7 +234,13 @@ class Worker:
         stages.enter(Stage.LOAD, model.num_layers)
         held.begin_weights(kernels)
         layout, shared = self._layouts[self._peers.rank], (dtype, kernels, rank.group)
-        decoder = (model.load or load_decoder)(layout, source, *shared, loaded)
+        slots = AdapterSlots(layout, kernels, self._config, self._step_tokens) if self._config.enable_lora else None
+        load = model.load or partial(load_encoder if model.encoder else load_decoder, adapters=slots)
+        decoder = load(layout, source, *shared, loaded)
+        if slots:
+            slots.check_bound()
+        pooler = load_pooler(PartLoader(layout, source, dtype, kernels, layout.outer))
+        self._extras = Extras(slots, model.vision, self._load_tower(kernels), pooler, stages.tick)
         if (draft := layout.drafter) and draft.architecture.draft_head:
             assert isinstance(decoder, Decoder)
             decoder, self._drafter = load_head(decoder, draft, drafters, *shared)
@@ -229,6 +249,13 @@ class Worker:
         held.end_weights()
         rank.exchange("loaded", None)
         return decoder
+
+    def _load_tower(self, kernels: Kernels) -> VisionEncoder | None:
+        if self._architecture.vision is None:
+            return None
+        from rayllm.models.transformers_backend.vision_tower import VisionTower
+
+        return VisionTower(self._config, self._device, kernels.activation_dtype)
 
     def _meet(self) -> tuple[list[Layout], bool]:
         """Divide the host's cores. Return the ranks on this host, this one too, and whether it is the first."""
@@ -251,6 +278,9 @@ class Worker:
             )
         else:
             weight_bytes = sum(sharer.weight_bytes(dtype.itemsize) for sharer in sharers)
+        weight_bytes += sum(
+            memory.extra_bytes(self._config, each, dtype.itemsize if self._on_gpu else 4) for each in sharers
+        )
         memory.check_room(self._config, weight_bytes, free_bytes, len(sharers), self._on_gpu)
         return free_bytes - weight_bytes
 
@@ -278,14 +308,14 @@ class Worker:
             config, self._architecture, max_len, self._step_tokens, self._on_gpu or self.runs_ahead
         )
         speculation = Speculation.of(config, limits, self._drafter, layout, self._step_tokens) if limits else None
-        self._runner = ModelRunner(
-            model, kernels, self._rank.group, real_tokens, pool, cache, rows, max_len, self._stages.tick, speculation
-        )
+        features = self._stages.tick, speculation, self._extras, self._step_tokens
+        self._runner = ModelRunner(model, kernels, self._rank.group, real_tokens, pool, cache, rows, max_len, *features)
         if self._rank.captures:
             with self._stages.within(Stage.CAPTURE):
                 largest = StepShape(rows, self._step_tokens, self._step_tokens, max_len)
                 self._runner.capture(largest, self._stages.advance)
-        return WarmUp(self._runner, len(pool.windows), model.vocab_size, self._runner.scratch_block, limits)
+        generates = self._architecture.pooling is None
+        return WarmUp(self._runner, len(pool.windows), model.vocab_size, self._runner.scratch_block, limits, generates)
 
     def _profile(self, new_runner: Callable[[KVPool, int], WarmUp], value_bytes: int) -> int:
         """The bytes of this GPU that are left for the pool, beside the graphs, while the worst step runs."""
@@ -295,6 +325,8 @@ class Worker:
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(device)
         warm_up.run_every_path(self._config.max_num_seqs, self._step_tokens, max_len)
+        if self._extras.tower:
+            self._extras.tower.encode_largest()
         del warm_up
         torch.cuda.synchronize(device)
         # Read while all is still held: the driver's own memory for graphs shows only in what is free.

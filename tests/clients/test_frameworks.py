@@ -10,8 +10,10 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import yaml
 
 from tests.support.scripted import SMOL, ScriptedBackend, listening, load_tokenizer, scripted_app
+from tests.support.server import start_server
 
 PROGRAMS = Path(__file__).parent / "programs"
 PAGE = Path(__file__).parents[2] / "docs/clients.md"
@@ -105,3 +107,11 @@ def test_the_examples_in_the_docs_run(tmp_path):
     with listening(scripted_app({name: ScriptedBackend(load_tokenizer())})) as url:
         program = "import common\n" + examples.replace("http://127.0.0.1:8000", url)
         assert run(tmp_path, "-c", program, url, name, "auto").splitlines() == ["Hello there."] * 5
+
+
+def test_langchain_retrieves_from_the_config_for_retrieval(tmp_path):
+    (application,) = yaml.safe_load((PAGE.parents[1] / "configs/rag.yaml").read_text())["applications"]
+    with start_server(**application["args"]) as server:
+        found = json.loads(run(tmp_path, PROGRAMS / "retrieve_with_langchain.py", server.url, "", "").splitlines()[-1])
+    assert found["retrieved"] == found["best"] == "The lighthouse keeper has a cat named Biscuit."
+    assert "Biscuit" in found["answer"]

@@ -18,6 +18,7 @@ from rayllm.errors import ConfigError
 from rayllm.kernels.autotune import Choice
 from rayllm.kernels.interface import ExpertSpec, Heads, StepShape
 from rayllm.kernels.latent import IndexHeads, LatentHeads
+from rayllm.kernels.lora import LoraBatch, LoraWeights
 from rayllm.kernels.moe import Routing
 from rayllm.kernels.ngram import Lookup
 from rayllm.kernels.quantized import quantize
@@ -32,6 +33,7 @@ from rayllm.kernels.triton.inputs import gather_inputs
 from rayllm.kernels.triton.kernels import TritonKernels
 from rayllm.kernels.triton.latent import TritonLatentAttention
 from rayllm.kernels.triton.linear import TritonLinear
+from rayllm.kernels.triton.lora import TritonLora
 from rayllm.kernels.triton.ngram import look_up
 from rayllm.kernels.triton.norm import TritonNorm, TritonSliceNorm
 from rayllm.kernels.triton.quantized import PackedWeights, TritonQuantizedLinear
@@ -89,6 +91,13 @@ def launch(attention, shape, spans, place=lambda tensor: tensor):
     batch = replace(batch, **{name: place(getattr(batch, name)) for name in tensors})
     dtype = torch.bfloat16 if attention.cache.dtype == FP8 else attention.cache.dtype
     attention(torch.empty(len(batch.slots), (heads.query + 2 * heads.kv) * heads.size, dtype=dtype), batch)
+
+
+def launch_lora(tokens, rank=16, sections=(2048, 256, 256)):
+    down, up = (torch.empty(4, *shape, dtype=torch.bfloat16) for shape in ((3, rank, 8192), (rank, sum(sections))))
+    table = torch.zeros(64, 17, dtype=torch.int32)
+    lora = TritonLora(LoraWeights(down, up, table[0], sections), LoraBatch(table[0], table), None, False)
+    lora(down.new_empty(tokens, 8192), down.new_empty(tokens, sum(sections)))
 
 
 def compile_attention(gpu, shape, dtype):
@@ -341,6 +350,20 @@ def test_nothing_compiles_after_the_smallest_warm_up():
     assert [len(variants) for variants in warm.values()] == [1, 1, 1, 1]
 
 
+@pytest.mark.parametrize(("gpu", "rank"), cases([("H100", 16)], [("A100", 16), ("H100", 256)]))
+@compiled
+def test_lora_and_attention_that_looks_ahead_fit_the_gpu_and_compile_once(gpu, rank):
+    attention, heads = make_attention(GPUS[gpu], "llama-8b", torch.bfloat16), SHAPES["llama-8b"]
+    with compiling_for(GPUS[gpu]) as kernels:
+        for tokens in 2, 16, 300:
+            launch_lora(tokens, rank)
+            batch = make_batch([(0, tokens)], scattered_tables([tokens])[0])
+            qkv = torch.empty(tokens, (heads.query + 2 * heads.kv) * heads.size, dtype=torch.bfloat16)
+            attention(qkv, replace(batch, lookahead=torch.zeros(tokens, dtype=torch.int32)))
+    check_resources(GPUS[gpu], kernels)
+    assert [len(kernels[name]) for name in ("lora_shrink", "lora_expand", "prefill")] == [1, 1, 1]
+
+
 @pytest.mark.parametrize("gpu", cases(["H100"], ["A100"]))
 @compiled
 def test_sampling_and_gathering_fit_the_gpu_and_compile_once(gpu):
@@ -386,6 +409,7 @@ def test_one_case_of_every_kernel_fits_the_gpu(gpu, weights, multicast):
         experts(x[:, :1024], *TritonRouter(Routing(2, True, "sigmoid", 8, 4), torch.zeros(256))(x[:, :256]))
         TritonSampler(128_256).sample(torch.empty(1, 128_256), draws)
         look_up(draws.history, draws.lengths, Lookup(draws.rows, draws.rows, 2, 16))
+        launch_lora(1)
     check_resources(gpu, kernels)
     left_out = launched_kernels() - set(kernels)
     assert left_out == (set() if weights == "fp8" else {"quantize_rows"}), left_out

@@ -99,7 +99,7 @@ def test_the_ingress_scales_as_asked_but_not_to_zero():
 @pytest.mark.parametrize(
     ("entry", "top", "words"),
     [
-        ("lora_config: {max_num_adapters_per_replica: 4}", "", r"llm_configs\[0\].lora_config`. There are no LoRA"),
+        ("lora_config: {max_num_adapters_per_replica: 4}", "", r"llm_configs\[0\].lora_config`. Set `enable_lora`"),
         (
             "model_loading_config: {model_id: m, model_source: {bucket_uri: 's3://b'}}",
             "",

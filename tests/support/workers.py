@@ -40,7 +40,7 @@ class Generated:
 class Ranks:
     def __init__(self, config, **order):
         """`order` has the other fields of Load."""
-        self.progress, self.threads = [], []
+        self.config, self.progress, self.threads = config, [], []
         self.channels = [None] * config.tensor_parallel_size
         with socket.create_server(("127.0.0.1", 0)) as listener:
             address = Address(*listener.getsockname())

@@ -3,6 +3,7 @@
 import math
 
 from rayllm.core.admission.forecast import MAX_AGE_S, MAX_DRIFT, Forecast
+from rayllm.core.admission.images import ImageCosts
 from rayllm.core.batcher import Batcher
 from rayllm.core.cost import CostModel, Rates
 from rayllm.core.sequence import Sequence
@@ -16,9 +17,17 @@ class AdmissionController:
     def __init__(self, cost: CostModel, tuner: Tuner) -> None:
         self._cost, self._tuner = cost, tuner
         self._forecast: Forecast | None = None
+        self.images = ImageCosts()
 
     def admit(self, batcher: Batcher, arrivals: list[Sequence], any_deadline: bool, now: float, free_at: float) -> None:
         """Queue a request's sequences, or raise RequestError. The steps in flight will be done by `free_at`."""
+        request = arrivals[0].request
+        if request.images:
+            self._forecast = None
+        if any_deadline or request.images:
+            free_at += self.images.backlog_s(request, batcher.prefetches.has_image)
+        if not self.images.has_room(request):
+            raise _refusal("The images of admitted requests fill the memory that is kept for them.", free_at - now)
         self._check_room(batcher, arrivals, now, free_at)
         busy = bool(batcher.running or batcher.waiting)
         for sequence in arrivals:

@@ -38,6 +38,10 @@ class KVCacheManager:
         """How many of its tokens it would not have to compute, were it to start once running prefills are done."""
         return self.block_size * max(self._hits(sequence, self._in_progress.__contains__), default=0)
 
+    def ready_tokens(self, sequence: Sequence) -> int:
+        """Likewise, were it to start now."""
+        return self.block_size * self._longest_hit(sequence)
+
     def awaits_prefix(self, sequence: Sequence) -> bool:
         """True while another sequence computes its next block. Waiting for that beats computing it twice."""
         return self._awaited(sequence) is not None
@@ -210,7 +214,9 @@ class KVCacheManager:
         hashes, size = sequence.block_hashes, self.block_size
         for index in range(len(hashes), blocks):
             parent = hashes[-1] if hashes else self._root(sequence)
-            hashes.append(_digest(parent + sequence.tokens[index * size : (index + 1) * size].tobytes()))
+            start, end = index * size, (index + 1) * size
+            images = sequence.request.images_between(start, end) if sequence.request.images else b""
+            hashes.append(_digest(parent + sequence.tokens[start:end].tobytes() + images))
 
     def _root(self, sequence: Sequence) -> bytes:
         return _digest(sequence.request.cache_identity if self._shared else b"%d" % sequence.arrival)

@@ -16,7 +16,8 @@ def fingerprint(request: Request) -> str:
     prompts = sorted({(choice.prompt, choice.max_tokens) for choice in request.choices})
     choices = tuple(Choice(0, prompt, max_tokens) for prompt, max_tokens in prompts)
     essence = Request("", choices, replace(request.sampling, seed=0), request.grammar)
-    return blake2b(encode(essence) + replace(request, cache_salt="").cache_identity, digest_size=16).hexdigest()
+    identity = replace(request, cache_salt="").cache_identity + "".join(each.key for each in request.images).encode()
+    return blake2b(encode(essence) + identity, digest_size=16).hexdigest()
 
 
 class PoisonList:

@@ -23,6 +23,7 @@ _NO_WINDOW = 1 << 40
 
 # `unfinished` counts the layers that refused the batch. The fields named after its tensors hold their addresses.
 _WORDS = ["unfinished", "tokens", "sequences", "width", "positions", "slots", "query_starts", "context_lens", "tables"]
+_WORDS += ["lookahead"]  # or 0
 _BATCH, _ = record_type(np.dtype([(name, np.int64) for name in _WORDS], align=True))
 _, _layer_at = record_type(LAYER_FIELDS)
 
@@ -54,16 +55,18 @@ def _step(index: int, pool: int, address: int, batch: Record, qkv: int, out: int
         if not (valid and 0 <= queries <= lens[i] <= width * BLOCK_SIZE):
             return
         valid = _within(table, first // BLOCK_SIZE, -(-lens[i] // BLOCK_SIZE), layer.blocks)
+        for token in range(starts[i], starts[i + 1] if batch.lookahead else 0):
+            valid &= 0 <= int32s_at(batch.lookahead)[token] < starts[i + 1] - token
         split |= queries == 1 and first // SPAN < (lens[i] - 1) // SPAN
     if not valid:
         return
 
-    tasks = plan_tasks(layer, starts, lens, tables, sequences, width, np.int64(0))
+    tasks = plan_tasks(layer, starts, lens, tables, batch.lookahead, sequences, width, np.int64(0))
     partial_floats = tasks * layer.group * spans.partial_size(layer.size) if split else 0
     workspace = np.empty(tasks * TASK_BYTES + 4 * partial_floats + 1, np.uint8)
     plan = np.int64(workspace.ctypes.data)
     partials = plan + tasks * TASK_BYTES
-    plan_tasks(layer, starts, lens, tables, sequences, width, plan)
+    plan_tasks(layer, starts, lens, tables, batch.lookahead, sequences, width, plan)
     launch(pool, layer.store, -(-tokens // STORE_TOKENS), (address, layer.cache, qkv, positions, slots, tokens))
     launch(pool, layer.attend, tasks, (address, layer.cache, plan, tasks, qkv, out, partials))
     if split:
@@ -107,6 +110,7 @@ class BatchRecord:
             _address(batch.query_starts, torch.int32, sequences + 1),
             _address(batch.context_lens, torch.int32, sequences),
             _address(batch.block_tables, torch.int32, sequences * width),
+            0 if batch.lookahead is None else _address(batch.lookahead, torch.int32, tokens),
         )
 
     def check(self) -> None:

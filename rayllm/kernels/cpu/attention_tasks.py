@@ -29,7 +29,8 @@ LAYER, _ = record_type(LAYER_FIELDS)
 
 # Some rows of one sequence and KV head. `token` and `position` are those of the sequence's first query, and `table` is
 # the address of its block table. If `span` is not negative, the task computes only that span's partial results.
-_TASK_WORDS = ["table", "token", "position", "head", "row", "rows", "span"]
+# `lookahead` is the address of the batch's, or 0.
+_TASK_WORDS = ["table", "token", "position", "head", "row", "rows", "span", "lookahead"]
 _TASK_FIELDS = np.dtype([(name, np.int64) for name in _TASK_WORDS], align=True)
 _, _task_at = record_type(_TASK_FIELDS)
 TASK_BYTES = _TASK_FIELDS.itemsize
@@ -92,10 +93,16 @@ def _begin(result: Pointer, layer: Record, task: Record, row: int) -> None:
 
 
 @device
+def _last_visible(layer: Record, task: Record, row: int) -> int:
+    token = (task.row + row) // layer.group
+    return int(task.position + token + (int32s_at(task.lookahead)[task.token + token] if task.lookahead else 0))
+
+
+@device
 def _key_range(layer: Record, task: Record) -> tuple[int, int]:
     """The first and the last position that a task reads."""
     first = first_visible(layer, task.position + task.row // layer.group)
-    last = task.position + (task.row + task.rows - 1) // layer.group
+    last = _last_visible(layer, task, task.rows - 1)
     if task.span >= 0:
         return max(first, task.span * SPAN), min(last, task.span * SPAN + SPAN - 1)
     return first, last
@@ -158,7 +165,7 @@ def attend(
             height = min(TILE_ROWS, rows - top)
             for row in range(height):
                 starts[row] = min(max(first_visible(layer, positions[top + row]) - origin, 0), SPAN)
-                stops[row] = min(max(positions[top + row] + 1 - origin, 0), SPAN)
+                stops[row] = min(max(_last_visible(layer, task, top + row) + 1 - origin, 0), SPAN)
             tile = partials + top * stride if task.span >= 0 else partials
             own, ahead = queries + top * size, prefetch + PREFETCH_DISTANCE
             spans.attend_span(tile, height, own, starts, stops, cache, keys, values, scores, size, ahead, top == 0)
@@ -185,7 +192,7 @@ def merge(index: int, layer: Record, plan: int, out: Pointer, shared: Pointer) -
 
 @device
 def plan_tasks(
-    layer: Record, starts: Pointer, lens: Pointer, tables: int, sequences: int, width: int, plan: int
+    layer: Record, starts: Pointer, lens: Pointer, tables: int, lookahead: int, sequences: int, width: int, plan: int
 ) -> int:
     """Count the tasks, and write them at the address `plan` unless it is 0."""
     count = 0
@@ -201,7 +208,7 @@ def plan_tasks(
                     if plan:
                         task = _task_at(plan + count * TASK_BYTES)
                         task.table = tables + 4 * sequence * width
-                        task.token, task.position = starts[sequence], position
+                        task.token, task.position, task.lookahead = starts[sequence], position, lookahead
                         task.head, task.row, task.rows, task.span = head, row, min(_TASK_ROWS, rows - row), span
                     count += 1
     return count

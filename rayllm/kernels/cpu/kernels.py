@@ -14,6 +14,7 @@ from rayllm.kernels.cpu.attention import CpuAttention, compile_attention
 from rayllm.kernels.cpu.experts import CpuExperts, CpuRouter
 from rayllm.kernels.cpu.jit import CONVERTS_FLOAT16
 from rayllm.kernels.cpu.linear import CpuLinear, compile_linear, stored_dtype
+from rayllm.kernels.cpu.lora import CpuLora
 from rayllm.kernels.cpu.memory import HugePageStore, reserve
 from rayllm.kernels.cpu.norm import CpuNorm, CpuSliceNorm, compile_norm
 from rayllm.kernels.cpu.quantized import CpuQuantizedLinear
@@ -33,6 +34,7 @@ from rayllm.kernels.interface import (
     Router,
     StepShape,
 )
+from rayllm.kernels.lora import Lora, LoraBatch, LoraWeights
 from rayllm.kernels.moe import ClampedSwiGlu, Routing
 from rayllm.kernels.quantized import Weight
 from rayllm.kernels.recurrent import RecurrentHeads
@@ -70,6 +72,9 @@ class CpuKernels(Kernels):
         if isinstance(weight, Tensor):
             return CpuLinear(weight, bias, activation, gated, self.store)
         return CpuQuantizedLinear([weight], bias, activation, gated, self.store)
+
+    def lora(self, weights: LoraWeights, batch: LoraBatch, activation: Activation | None, gated: bool) -> Lora:
+        return CpuLora(weights, batch, activation, gated)
 
     def router(self, routing: Routing, correction: Tensor | None = None, scales: Tensor | None = None) -> Router:
         if routing == Routing(routing.top_k, routing.renormalize) and correction is None and scales is None:

@@ -108,7 +108,7 @@ class TritonAttention:
             items = qkv.new_empty((max_partials, ITEM_FIELDS.value), dtype=torch.int32)
             scratch = (*self._new_partials(max_partials, heads.kv, tile.rows), items)
         prefill[((tiles + max_partials) * heads.kv,)](
-            out, *scratch, qkv, self.cache, self._scales, self.sinks,
+            out, *scratch, qkv, self.cache, self._scales, self.sinks, batch.lookahead,
             batch.query_starts, batch.context_lens, batch.block_tables, table_width, sequences, max_partials,
             **self._constants, ROWS=tile.rows, KEYS=tile.keys, **options(tile.warps, tile.stages),
         )  # fmt: skip

@@ -89,8 +89,9 @@ def decode(
     end = tl.minimum(origin + (split + 1) * split_len, context_len)
     row_sinks = None if sinks is None else load_sinks(sinks, kv_head * GROUP + tl.minimum(rows, GROUP - 1), split)
     # All tiles are masked. That is free while waiting on memory, whereas a second loop would drain the pipeline.
+    positions = tl.full([ROWS], context_len - 1, tl.int32)
     result, split_lse = attend(
-        queries, tl.full([ROWS], context_len - 1, tl.int32), cache, scales, row_sinks, kv_head,
+        queries, positions, positions, cache, scales, row_sinks, kv_head,
         block_tables + sequence * table_width, start, None, None, end,
         SCALE, KV, SIZE, WINDOW, CHUNKED, BLOCK, STRIDE, KEYS,
     )  # fmt: skip

@@ -65,7 +65,7 @@ class FlashPrefill:
     workspace: Tensor
 
     def __call__(self, qkv: Tensor, batch: AttentionMetadata) -> Tensor:
-        if batch.max_query_len < TILE:
+        if batch.max_query_len < TILE or batch.lookahead is not None:
             return self.ours(qkv, batch)
         taken = [i for i, (count, end) in enumerate(batch.spans) if count >= TILE and self.choice.at(end) != OURS]
         if not taken:

@@ -33,6 +33,7 @@ from rayllm.kernels.interface import (
     StepShape,
 )
 from rayllm.kernels.latent import Indexer, IndexHeads, LatentAttention, LatentHeads
+from rayllm.kernels.lora import Lora, LoraBatch, LoraWeights
 from rayllm.kernels.moe import Routing
 from rayllm.kernels.ngram import Lookup
 from rayllm.kernels.quantized import Weight
@@ -43,6 +44,7 @@ from rayllm.kernels.triton.indexer import TritonIndexer
 from rayllm.kernels.triton.inputs import gather_inputs
 from rayllm.kernels.triton.latent import TritonLatentAttention
 from rayllm.kernels.triton.linear import TritonLinear, activate
+from rayllm.kernels.triton.lora import TritonLora
 from rayllm.kernels.triton.ngram import look_up
 from rayllm.kernels.triton.norm import TritonNorm, TritonSliceNorm
 from rayllm.kernels.triton.quantized import PackedWeights, TritonQuantizedLinear
@@ -84,6 +86,9 @@ class TritonKernels(Kernels):
             return TritonLinear(self.store.keep(lambda: weight, self.activation_dtype), bias, activation, gated)
         ours = self._warm(TritonQuantizedLinear(self._pack([weight]), bias, activation, gated))
         return self._vendor.linear(ours) if self._vendor else ours
+
+    def lora(self, weights: LoraWeights, batch: LoraBatch, activation: Activation | None, gated: bool) -> Lora:
+        return TritonLora(weights, batch, activation, gated)
 
     def router(self, routing: Routing, correction: Tensor | None = None, scales: Tensor | None = None) -> TritonRouter:
         return TritonRouter(routing, *self._place_optional(correction, scales))

@@ -12,7 +12,15 @@ ITEM_FIELDS = tl.constexpr(4)
 
 
 @triton.jit(
-    do_not_specialize=["query_starts", "context_lens", "block_tables", "table_width", "sequences", "max_partials"]
+    do_not_specialize=[
+        "lookahead",
+        "query_starts",
+        "context_lens",
+        "block_tables",
+        "table_width",
+        "sequences",
+        "max_partials",
+    ]
 )
 def prefill(
     out: tl.tensor,
@@ -23,6 +31,7 @@ def prefill(
     cache: tl.tensor,
     scales: tl.tensor,
     sinks: tl.tensor,  # [query heads] float32 in base 2, or None
+    lookahead: tl.tensor,  # [tokens] int32, or None
     query_starts: tl.tensor,
     context_lens: tl.tensor,
     block_tables: tl.tensor,
@@ -78,14 +87,19 @@ def prefill(
     shift = tl.load(context_lens + sequence) - end_token  # from a token's index to its position
     earliest = shift + first_row // GROUP
     latest = shift + last_row // GROUP
+    positions = shift + real_rows // GROUP
+    last_visible, last = positions, latest
+    if lookahead is not None:
+        last_visible += tl.load(lookahead + real_rows // GROUP)
+        last += tl.load(lookahead + last_row // GROUP)
     # Only the keys that all rows see are cut up, so no row finds a split empty. The outer splits take the edges.
     full_start, full_end = oldest_visible(latest, WINDOW, CHUNKED), earliest + 1
     oldest = oldest_visible(earliest, WINDOW, CHUNKED)
     start = tl.where(split == 0, oldest, _cut(full_start, full_end, split, splits, KEYS))
-    end = tl.where(split == splits - 1, latest + 1, _cut(full_start, full_end, split + 1, splits, KEYS))
+    end = tl.where(split == splits - 1, last + 1, _cut(full_start, full_end, split + 1, splits, KEYS))
     row_sinks = None if sinks is None else load_sinks(sinks, kv_head * GROUP + real_rows % GROUP, split)
     result, split_lse = attend(
-        queries, shift + real_rows // GROUP, cache, scales, row_sinks, kv_head, block_tables + sequence * table_width,
+        queries, positions, last_visible, cache, scales, row_sinks, kv_head, block_tables + sequence * table_width,
         start, tl.maximum(full_start, start), tl.minimum(full_end, end), end,
         SCALE, KV, SIZE, WINDOW, CHUNKED, BLOCK, STRIDE, KEYS,
     )  # fmt: skip

@@ -9,6 +9,7 @@ import triton.language as tl
 def attend(
     queries: tl.tensor,  # [rows, padded size]
     positions: tl.tensor,  # [rows]
+    last_visible: tl.tensor,  # [rows]
     cache: tl.tensor,
     scales: tl.tensor,  # [2, KV] float32 if the cache is FP8, else None
     sinks: tl.tensor,  # [rows] float32 in base 2, or None
@@ -50,14 +51,14 @@ def attend(
         full_tiles = tl.maximum(full_end // KEYS - full_first, 0)
         for tile in range(full_first, full_first + full_tiles):
             acc, row_max, row_sum = _attend_tile(
-                acc, row_max, row_sum, queries, positions, cache, table, tile, start, end,
+                acc, row_max, row_sum, queries, positions, last_visible, cache, table, tile, start, end,
                 scale, KV, SIZE, WINDOW, CHUNKED, BLOCK, STRIDE, KEYS, False,
             )  # fmt: skip
     # The order of tiles does not matter, so one loop takes both masked edges by skipping the unmasked tiles.
     # The edges are only a tile or two, too few to be worth the registers that pipelining takes.
     for edge in tl.range(first, tl.cdiv(end, KEYS) - full_tiles, num_stages=None if full_start is None else 1):
         acc, row_max, row_sum = _attend_tile(
-            acc, row_max, row_sum, queries, positions, cache, table,
+            acc, row_max, row_sum, queries, positions, last_visible, cache, table,
             tl.where(edge < full_first, edge, edge + full_tiles), start, end,
             scale, KV, SIZE, WINDOW, CHUNKED, BLOCK, STRIDE, KEYS, True,
         )  # fmt: skip
@@ -72,6 +73,7 @@ def _attend_tile(
     row_sum: tl.tensor,
     queries: tl.tensor,
     positions: tl.tensor,
+    last_visible: tl.tensor,
     cache: tl.tensor,
     table: tl.tensor,
     tile: tl.tensor,
@@ -104,7 +106,7 @@ def _attend_tile(
     keys = tl.load(pointers, wanted, 0.0).to(queries.dtype)  # an FP8 cache is upcast, so that queries stay exact
     scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
     if MASKED:
-        visible = columns[None, :] <= positions[:, None]
+        visible = columns[None, :] <= last_visible[:, None]
         if WINDOW is not None:
             visible &= columns[None, :] >= oldest_visible(positions, WINDOW, CHUNKED)[:, None]
         scores = tl.where(visible, scores, float("-inf"))

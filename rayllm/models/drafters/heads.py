@@ -11,6 +11,7 @@ from rayllm.kernels.base import Kernels
 from rayllm.kernels.interface import AttentionMetadata, Layers, Norm
 from rayllm.layers.block import Block, bind_layers
 from rayllm.layers.embedding import Embedding, Head
+from rayllm.layers.rotary import RotaryTables
 from rayllm.models.decoder import Decoder, load_layers
 from rayllm.models.drafters.layouts import Eagle3, Mtp
 from rayllm.models.interface import LayerCache
@@ -33,7 +34,7 @@ class DraftHead:
 
     def bind(self, caches: Sequence[LayerCache], max_len: int, tick: Callable[[], None]) -> Layers:
         """Its layer takes the embeddings as `x`, and the states as the residual."""
-        (blocks,) = bind_layers([self.blocks], caches, max_len)
+        (blocks,) = bind_layers([self.blocks], caches, RotaryTables(max_len, caches[0].pages.device))
 
         def forward(x: Tensor, residual: Tensor, metadata: Sequence[AttentionMetadata]) -> Tensor:
             for block in blocks:

@@ -20,6 +20,7 @@ from rayllm.models.families import (
     mimo,
     mistral,
     nemotron_h,
+    pooled,
     qwen,
     qwen_hybrid,
     vision_language,
@@ -29,6 +30,8 @@ from rayllm.models.families.shapes import built_in_shape
 from rayllm.models.layout import Layout
 from rayllm.models.quant.schemes import check_kv_cache_scheme, read_quantization
 from rayllm.models.quant.side_files import with_side_file
+from rayllm.pooling import read_pooling
+from rayllm.vision import read_vision
 
 # By the name in `architectures`. The `model_type` beside each is for configs that name no architecture.
 FAMILIES: dict[str, tuple[str, Callable[[HFConfig], Architecture]]] = {
@@ -83,7 +86,14 @@ def read_architecture(config: ModelConfig, values: Mapping[str, Any] | None = No
         folder = metadata_folder(config)
         values = read_json(folder / "config.json")
     values = with_hf_overrides(config, values)
-    architecture = _read(HFConfig(config.model, values), config.model_impl)
+    if pooling := read_pooling(config, None if folder else values):
+        decoder = dict(FAMILIES.values()).get(str(values.get("model_type")))
+        architecture = pooled.read(HFConfig(config.model, values), pooling, decoder)
+        architecture = architecture if config.max_model_len else pooled.as_trained(architecture)
+    else:
+        architecture = _read(HFConfig(config.model, values), config.model_impl)
+        architecture = replace(architecture, vision=read_vision(config) if folder else None)
+    _check_features(config, architecture)
     hf_config = HFConfig(config.model, with_side_file(config.model, folder, values) if folder else values)
     architecture = replace(architecture, quantization=read_quantization(hf_config, config.quantization))
     if config.kv_cache_dtype == "fp8":
@@ -102,6 +112,19 @@ def read_architecture(config: ModelConfig, values: Mapping[str, Any] | None = No
             "and use `num_replicas` for more devices."
         )
     return with_drafter(config, architecture, read_architecture)
+
+
+def _check_features(config: ModelConfig, model: Architecture) -> None:
+    if config.enable_lora and model.load:
+        raise ConfigError(
+            f"`enable_lora` is set, but {config.model!r} runs on the transformers back end, which has no LoRA."
+        )
+    if model.pooling and config.model_impl == "transformers":
+        raise ConfigError(
+            f"The model {config.model!r} embeds or scores, which it does natively. Leave out `model_impl`."
+        )
+    if model.pooling and config.speculative_config and config.speculative_config.max_tokens:
+        raise ConfigError(f"The model {config.model!r} generates nothing, so remove `speculative_config`.")
 
 
 def _read(hf_config: HFConfig, model_impl: str) -> Architecture:

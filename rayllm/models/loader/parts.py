@@ -8,12 +8,26 @@ from torch import Tensor
 
 from rayllm.kernels.base import Kernels
 from rayllm.kernels.interface import Activation, Linear, Norm
+from rayllm.kernels.lora import Lora
 from rayllm.kernels.quantized import Weight, align, quantize
 from rayllm.kernels.store import Read
 from rayllm.models.layout import Layout, ShardedWeight
 from rayllm.models.loader.source import WeightSource
+from rayllm.models.lora.slots import AdapterSlots
 from rayllm.parallel.group import Group
 from rayllm.parallel.shard import Dim
+
+
+@dataclass(frozen=True, slots=True)
+class _AdaptedLinear:
+    base: Linear
+    lora: Lora
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.lora(x, self.base(x))
+
+    def rows(self, ids: Tensor) -> Tensor:
+        return self.base.rows(ids)
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +40,7 @@ class PartLoader:
     kernels: Kernels
     weights: Mapping[str, ShardedWeight]
     group: Group = field(default_factory=Group)
+    adapters: AdapterSlots | None = None
 
     def linear(self, key: str, activation: Activation | None = None, gated: bool = False) -> Linear:
         def read() -> Read:
@@ -35,6 +50,8 @@ class PartLoader:
         (weight,), (bias,) = self.kernels.store.read(read)
         if self.weights[key].spec.columns[0].local.start > 0:
             bias = None  # ranks that split the inputs sum their outputs, so only the first may add it
+        if self.adapters and (lora := self.adapters.lora(self.weights[key], activation, gated)):
+            return _AdaptedLinear(self.kernels.linear(weight, bias), lora)
         return self.kernels.linear(weight, bias, activation, gated)
 
     def copies(self, key: str) -> tuple[Sequence[Weight], Tensor | None]:

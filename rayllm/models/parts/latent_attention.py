@@ -20,7 +20,8 @@ if TYPE_CHECKING:
 
     from rayllm.kernels.interface import AttentionMetadata
     from rayllm.kernels.latent import Selection
-    from rayllm.layers.block import Mixer, MixerForward, RotaryTables
+    from rayllm.layers.block import Mixer, MixerForward
+    from rayllm.layers.rotary import RotaryTables
     from rayllm.models.loader.parts import PartLoader
 
     Select = Callable[[Tensor, Tensor, AttentionMetadata], Selection]  # from the input and the queries' latent

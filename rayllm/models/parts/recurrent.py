@@ -18,7 +18,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from rayllm.kernels.interface import AttentionMetadata, RecurrentInputs
-    from rayllm.layers.block import Mixer, MixerForward, RotaryTables
+    from rayllm.layers.block import Mixer, MixerForward
+    from rayllm.layers.rotary import RotaryTables
     from rayllm.models.loader.parts import PartLoader
 
 

@@ -12,6 +12,7 @@ from rayllm.protocol.request import Request
 
 CHUNK = 32  # tokens: how finely prefixes are compared
 GAIN = 2  # a cached token saves the request's own time, and that of those beside it
+ADAPTER_TOKENS = 1024  # the load that is worth bearing for a replica that has the adapter already
 _FORKS_KEPT = 1 << 14
 
 
@@ -23,6 +24,7 @@ class _ReplicaState:
     load: int = 0  # what it last reported, and what it has admitted since
     pending: int = 0  # what has been routed to it, and not yet admitted
     turn: int = 0  # when it was last chosen
+    adapters: set[str] = field(default_factory=set)  # what it last reported, and what has been routed to it since
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +47,7 @@ class Balancer:
             if replica.restarts != engine.restarts:
                 replica.chunks.clear()
             replica.restarts, replica.capacity = engine.restarts, engine.prefix_cache_tokens // CHUNK
+            replica.adapters = set(engine.adapters)
 
     @contextmanager
     def route(self, request: Request, usable: Sequence[str]) -> Iterator[RoutingDecision]:
@@ -55,7 +58,10 @@ class Balancer:
 
         def cost(name: str) -> tuple[int, int]:
             each = replicas[name]
-            return each.load + each.pending - GAIN * CHUNK * self._worth(cached[name]), each.turn
+            lacks_adapter = request.adapter is not None and request.adapter.key not in each.adapters
+            return each.load + each.pending + ADAPTER_TOKENS * lacks_adapter - GAIN * CHUNK * self._worth(
+                cached[name]
+            ), each.turn
 
         order = tuple(sorted(usable, key=cost))
         best, hit = (replicas[order[0]], cached[order[0]]) if order else (_ReplicaState(), [])
@@ -64,6 +70,8 @@ class Balancer:
         if hit:
             self._forks[hit[-1]] = self._forks.pop(hit[-1], 0) + 1
             _trim(self._forks, _FORKS_KEPT)
+        if request.adapter:
+            best.adapters.add(request.adapter.key)
         best.turn = next(self._turns)
         best.pending += tokens
         try:
@@ -97,6 +105,8 @@ def _prefix_hashes(request: Request) -> list[int]:
     prompt, hashes = request.choices[0].prompt, []
     last = zlib.crc32(request.cache_identity)
     for end in range(CHUNK, len(prompt) + 1, CHUNK):
+        if request.images:
+            last = hash((last, zlib.crc32(request.images_between(end - CHUNK, end))))
         hashes.append(last := hash((last, prompt[end - CHUNK : end])))
     return hashes
 

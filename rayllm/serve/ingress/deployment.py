@@ -44,6 +44,7 @@ class Ingress:
     ) -> None:
         log_through_serve()
         ingress = serve.get_replica_context().replica_id.unique_id
+        application = serve.get_replica_context().app_name
         self._models = {
             model.name: ModelClient(model, ingress, replicas[model.name], supervisors[model.name])
             for model in config.models
@@ -56,13 +57,12 @@ class Ingress:
         monitor = ServiceMonitor(ingress, self._models, self._reporter, built_at)
         self._store = StoreClient(ingress, self._reporter.ask_store)
         self._background: BackgroundRunner | None = None
-        self._app = await asyncio.to_thread(self._create_app, config, monitor)
+        self._app = await asyncio.to_thread(self._create_app, config, monitor, application)
         # While an update loads another checkpoint, the ingress that has the old one's tokenizer goes on serving.
         while any(model.superseded for model in self._models.values()) and await any_ingress("RUNNING"):  # noqa: ASYNC110
             await asyncio.sleep(0.5)
         if self._background:
             self._background.start()
-        application = serve.get_replica_context().app_name
         await asyncio.to_thread(ProxyLimits.of(config).publish, application)
         watch_event_loop("The ingress")
         self._trimming = keep_trimming()
@@ -86,7 +86,7 @@ class Ingress:
 
         return with_proxy_check(self._app)
 
-    def _create_app(self, config: ServiceConfig, monitor: ServiceMonitor) -> ASGIApp:
+    def _create_app(self, config: ServiceConfig, monitor: ServiceMonitor, application: str) -> ASGIApp:
         # Imported here because they are slow to load, and the process that builds the application needs none.
         from rayllm.frontend.generate import ServedModel
         from rayllm.serve.ingress.http.app import create_app
@@ -102,7 +102,7 @@ class Ingress:
         }
         if config.response_store_bytes:
             self._background = BackgroundRunner(config, self._store, served, self._events)
-        return create_app(config, served, monitor, self._events, self._background)
+        return create_app(config, served, monitor, self._events, self._background, application)
 
     async def _drain(self, ingress: str, timeout_s: float) -> None:
         """Serve stops new requests and waits for the open ones. Those still open at the timeout are told why."""

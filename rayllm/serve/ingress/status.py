@@ -96,6 +96,7 @@ def replica_status(beat: Heartbeat) -> dict[str, object]:
         "crash_recomputed_tokens": engine.crash_recomputed_tokens,
         "swapped_in_tokens": engine.swapped_in_tokens,
         "speculation": asdict(engine.speculation) if engine.speculation else None,
+        "adapters": list(engine.adapters),
         "step_s": round(engine.step_s, 3),
         "diagnosis": asdict(engine.diagnosis) if engine.diagnosis else None,
         "disabled": [asdict(each) for each in engine.disabled],

@@ -33,7 +33,7 @@ _HARMLESS_SCALING = (
 _NO_PLUGINS = "rayllm runs only its own classes."
 _NO_STORAGE = "There is no loading from object storage. Copy the model to a folder that every node has."
 _REFUSED = {
-    "lora_config": FLAGS["enable_lora"].reason,
+    "lora_config": "Set `enable_lora` and `lora_modules` or `allowed_lora_path` in `engine_kwargs`.",
     "prefill_config": FLAGS["kv_transfer_config"].reason,
     "decode_config": FLAGS["kv_transfer_config"].reason,
     "server_cls": _NO_PLUGINS,
@@ -132,7 +132,7 @@ class _Reader:
             entry.refuse("llm_engine", "Only vLLM's `engine_kwargs` are understood.")
         entry.ignore("log_engine_metrics", "Metrics are always on.")
         experimental = entry.child("experimental_configs")
-        experimental.ignore("stream_batching_interval_ms", "Each step's tokens are sent at once.")
+        experimental.ignore("stream_batching_interval_ms", "Tokens are batched only under load.")
         self._at_least("num_ingress_replicas", experimental)
         experimental.close()
         entry.close()

@@ -15,10 +15,13 @@ from rayllm.api.messages import CountTokensRequest, MessagesRequest
 from rayllm.api.tokenize import DetokenizeRequest, TokenizeRequest
 from rayllm.config import ServiceConfig
 from rayllm.frontend.generate import ServedModel
+from rayllm.serve.ingress.adapters import AdapterRegistry
 from rayllm.serve.ingress.http.access import Access
+from rayllm.serve.ingress.http.adapters import adapter_routes
 from rayllm.serve.ingress.http.assets import page_routes
 from rayllm.serve.ingress.http.generating import ModelRoutes
 from rayllm.serve.ingress.http.openapi import describe
+from rayllm.serve.ingress.http.pooling import pooling_routes
 from rayllm.serve.ingress.http.reports import Monitor, report_routes
 from rayllm.serve.ingress.http.responses import ResponseRoutes
 from rayllm.serve.ingress.http.route import Endpoint, Route
@@ -32,10 +35,11 @@ def create_app(
     monitor: Monitor,
     events: EventBuffer,
     responses: BackgroundRunner | None = None,
+    application: str = "",
 ) -> ASGIApp:
     """`models` is keyed by served name. Needs no lifespan events. Raises ConfigError if the API keys are unusable."""
     access = Access(config)
-    work = ModelRoutes(models)
+    work = ModelRoutes(models, AdapterRegistry(application, config.models), config.max_body_bytes)
 
     def post(path: str, summary: str, body: type[GenerationRequest | Query]) -> Route:
         handler = partial(work.answer, body) if issubclass(body, Query) else partial(work.generate, body)
@@ -49,6 +53,8 @@ def create_app(
         post("/v1/messages/count_tokens", "The length of a prompt in Anthropic's format", CountTokensRequest),
         post("/tokenize", "A prompt's or a chat's token ids", TokenizeRequest),
         post("/detokenize", "The text of token ids", DetokenizeRequest),
+        *pooling_routes(work),
+        *adapter_routes(work),
         *report_routes(config, work, monitor),
         Route("/openapi.json", "This description", lambda exchange: exchange.respond(description)),
     ]

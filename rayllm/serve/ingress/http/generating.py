@@ -4,23 +4,29 @@ import asyncio
 import math
 from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from time import monotonic
 from typing import TypeVar
 
 from rayllm.api.body import parse_body
-from rayllm.api.dialect import GenerationRequest, ModelRequest, Query, Reply, encode
+from rayllm.api.dialect import EngineRequest, GenerationRequest, ModelRequest, Query, Reply, encode
 from rayllm.errors import Reason, RequestError
 from rayllm.frontend.assemble import Delta
 from rayllm.frontend.generate import Generation, ServedModel
+from rayllm.frontend.images import ImageParts
 from rayllm.protocol.request import Limits
+from rayllm.serve.ingress.adapters import AdapterRegistry
 from rayllm.serve.ingress.http.exchange import Exchange
+from rayllm.serve.ingress.http.fetch import fetch
 from rayllm.telemetry.entry import Phase
+from rayllm.text.images import ChatImage, ChatImages
 
 MAX_UNSTREAMED_LOGPROBS = 1 << 21  # output tokens times (1 + alternatives), all held until the reply is whole
 
 # Work is sized in bytes of JSON, read or written. Small work is over sooner than a thread could take it up.
 _SMALL_BYTES = 4 << 10
 _LARGE_BYTES = 1 << 20
+_MAX_NAME_CHARS = 256  # more than an adapter's may have
 _RUN_DELTAS = 256  # a delta for each token is bulky, so an unstreamed reply joins them in runs
 
 T = TypeVar("T")
@@ -29,27 +35,36 @@ Keep = Callable[[Reply], Awaitable[None]]
 
 
 class ModelRoutes:
-    def __init__(self, models: Mapping[str, ServedModel]) -> None:
-        self.models = models
+    def __init__(self, models: Mapping[str, ServedModel], adapters: AdapterRegistry, max_body_bytes: int) -> None:
+        self.models, self.adapters, self._max_body_bytes = models, adapters, max_body_bytes
         self.by_any_name = {alias: model for name, model in models.items() for alias in (name, *model.config.names[1:])}
         # Large work has one thread to itself, which bounds its memory and keeps ordinary work from waiting behind it.
         self._ordinary = ThreadPoolExecutor(4, "rayllm-text")
         self._large = ThreadPoolExecutor(1, "rayllm-large-text")
+        self._decoding = ThreadPoolExecutor(2, "rayllm-images")  # a small file may hold many pixels
 
     def find(self, name: str) -> ServedModel:
         if name in self.by_any_name:
             return self.by_any_name[name]
         if not name and len(self.models) == 1:
             return next(iter(self.models.values()))
-        served = f"This server has: {', '.join(self.by_any_name)}."
+        served = f"This server has: {', '.join([*self.by_any_name, *self.adapters.configured])}."
         if not name:
             raise RequestError(f"`model` is required. {served}", param="model")
         raise RequestError(f"The model {name[:200]!r} does not exist. {served}", param="model", code="model_not_found")
 
+    async def resolve(self, name: str) -> ServedModel:
+        """As `find`, but the name may be an adapter's."""
+        found = self.adapters.configured.get(name)
+        if name and not found and name not in self.by_any_name and self.adapters.open_models:
+            found = await asyncio.to_thread(self.adapters.find, name[:_MAX_NAME_CHARS])
+        return replace(self.models[found[0]], adapter=found[1]) if found else self.find(name)
+
     async def answer(self, schema: type[Query], exchange: Exchange) -> None:
         query, size = await self.read(schema, exchange)
-        model, limits = await self._model(query, exchange)
-        await exchange.respond(await self.run(size, lambda: encode(query.answer(model, limits))))
+        limits = await self._limits(model := await self.resolve(query.model), exchange)
+        query, images = await self._read_images(query, size, model)
+        await exchange.respond(await self.run(size, lambda: encode(query.answer(model, limits, images))))
 
     async def generate(self, schema: type[GenerationRequest], exchange: Exchange) -> Reason:
         return await self.complete(*await self.read(schema, exchange), exchange)
@@ -68,11 +83,26 @@ class ModelRoutes:
     async def admit(self, request: GenerationRequest, size: int, exchange: Exchange, client_waits: bool) -> Reply:
         """The caller must close the reply's generation. A client that waits hears nothing until the last token."""
         record = exchange.record
-        record.take_client_id(request.request_id)
         if request.stream:
             exchange.error_event = request.error_event
             exchange.expect_stream()
-        timeout_s = request.timeout or self.find(request.model).config.request_timeout_s or math.inf
+        model, limits, left_s = await self.await_model(request, exchange, client_waits)
+        shown, images = await self._read_images(request, size, model)
+        reply = await self.run(
+            size, lambda: request.reply(Generation.prepare(record.id, shown.job().with_images(images), model, limits))
+        )
+        record.submit(reply.generation.request, reply.usage)
+        await reply.generation.open(record.tenant or "", request.priority, left_s())
+        return reply
+
+    async def await_model(
+        self, request: EngineRequest, exchange: Exchange, client_waits: bool
+    ) -> tuple[ServedModel, Limits, Callable[[], float | None]]:
+        """The function tells the time that is left until the request's deadline."""
+        record = exchange.record
+        record.take_client_id(request.request_id)
+        model = await self.resolve(request.model)
+        timeout_s = request.timeout or model.config.request_timeout_s or math.inf
         if client_waits:
             timeout_s = min(timeout_s, exchange.read_timeout_s)
 
@@ -81,13 +111,22 @@ class ModelRoutes:
 
         try:
             async with asyncio.timeout(left_s()):
-                model, limits = await self._model(request, exchange)
+                return model, await self._limits(model, exchange), left_s
         except TimeoutError:
             raise RequestError("The deadline passed while the model was loading.", Reason.DEADLINE_EXCEEDED) from None
-        reply = await self.run(size, lambda: request.reply(Generation.prepare(record.id, request.job(), model, limits)))
-        record.submit(reply.generation.request, reply.usage)
-        await reply.generation.open(record.tenant or "", request.priority, left_s())
-        return reply
+
+    async def _read_images(self, request: R, size: int, model: ServedModel) -> tuple[R, ChatImages]:
+        if (reader := model.tokenizer.images) is None:
+            return request, {}
+        parts, images, loop = ImageParts(model.config), dict[str, ChatImage](), asyncio.get_running_loop()
+        request, room = await self.run(size, request.referencing, parts), self._max_body_bytes - size
+        for reference, source in parts.sources.items():
+            if source.is_inline:
+                data = await self.run(len(source.url), source.inline_data)
+            else:
+                room -= len(data := await fetch(source, model.config, min(room, model.config.max_image_bytes)))
+            images[reference] = await loop.run_in_executor(self._decoding, reader.read, data, source.param)
+        return request, images
 
     async def _stream(self, generation: Generation, reply: Reply, exchange: Exchange, keep: Keep | None) -> Reason:
         exchange.error_event = reply.fail
@@ -153,13 +192,13 @@ class ModelRoutes:
         exchange.record.enter(Phase.PREPARING)
         return await self.run(len(body), parse_body, schema, body, exchange.charset), len(body)
 
-    async def _model(self, request: ModelRequest, exchange: Exchange) -> tuple[ServedModel, Limits]:
-        model, record = self.find(request.model), exchange.record
+    async def _limits(self, model: ServedModel, exchange: Exchange) -> Limits:
+        record = exchange.record
         record.model = model.config.name
         record.enter(Phase.LOADING)
         limits = await model.backend.limits()
         record.enter(Phase.PREPARING)
-        return model, limits
+        return limits
 
     async def run(self, size: int, work: Callable[..., T], *args: object) -> T:
         if size <= _SMALL_BYTES:

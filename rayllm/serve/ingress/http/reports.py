@@ -1,9 +1,11 @@
 """The routes that say what the service has, how it is doing, and what became of a request."""
 
+import asyncio
 import math
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Protocol
 
@@ -13,6 +15,7 @@ from rayllm.api.dialect import Json, encode
 from rayllm.api.errors import openai_error
 from rayllm.config import ServiceConfig
 from rayllm.errors import Reason, RequestError
+from rayllm.frontend.generate import ServedModel
 from rayllm.serve.ingress.http.exchange import Exchange
 from rayllm.serve.ingress.http.generating import ModelRoutes
 from rayllm.serve.ingress.http.route import Route
@@ -49,19 +52,21 @@ class Monitor(Protocol):
 def report_routes(config: ServiceConfig, work: ModelRoutes, monitor: Monitor) -> list[Route]:
     created = int(time.time())
 
-    def card(name: str) -> Json:
-        model = work.find(name)
+    def card(name: str, model: ServedModel) -> Json:
         context = monitor.max_model_len(model.config.name) or model.config.max_model_len
         openai = {"id": name, "object": "model", "created": created, "owned_by": "rayllm"}
         created_at = datetime.fromtimestamp(created, UTC).isoformat()
         anthropic = {"type": "model", "display_name": name, "created_at": created_at, "max_input_tokens": context}
-        return openai | anthropic | {"root": model.config.model, "max_model_len": context}
+        root, parent = (model.adapter.path, model.config.name) if model.adapter else (model.config.model, None)
+        return openai | anthropic | {"root": root, "parent": parent, "max_model_len": context}
 
     async def models(exchange: Exchange) -> None:
         if name := exchange.scope["path_params"].get("model"):
-            await exchange.respond(encode(card(name)))
+            await exchange.respond(encode(card(name, await work.resolve(name))))
         else:
-            cards = list(map(card, work.by_any_name))
+            cards = [card(*each) for each in work.by_any_name.items()]
+            for base, adapter in await asyncio.to_thread(work.adapters.all):
+                cards.append(card(adapter.name, replace(work.models[base], adapter=adapter)))
             page = {"has_more": False, "first_id": cards[0]["id"], "last_id": cards[-1]["id"]}  # Anthropic's keys
             await exchange.respond(encode({"object": "list", "data": cards} | page))
 
@@ -76,7 +81,8 @@ def report_routes(config: ServiceConfig, work: ModelRoutes, monitor: Monitor) ->
             await exchange.respond(encode({"status": "unavailable"} | error), 503)
 
     async def status(exchange: Exchange) -> None:
-        chat_models = [name for name, model in work.models.items() if model.tokenizer.chat_template()]
+        tokenizers = {name: model.tokenizer for name, model in work.models.items()}
+        chat_models = [name for name, each in tokenizers.items() if each.chat_template() and not each.pooling]
         await exchange.respond(encode(await monitor.status() | {"chat_models": chat_models}))
 
     async def scrape(exchange: Exchange) -> None:
