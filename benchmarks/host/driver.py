@@ -21,7 +21,7 @@ from rayllm.protocol.cache import KVPool
 from rayllm.protocol.codec import MessageDecoder, encode
 from rayllm.protocol.request import Choice, Event, Request, Sampling
 from rayllm.protocol.step import ModelRunnerOutput, SchedulerOutput
-from rayllm.serve.garbage import CHECK_EVERY_S, GarbagePolicy
+from rayllm.serve.garbage import CHECK_EVERY_S, YOUNG_IN_DRIVER, GarbagePolicy
 from rayllm.serve.token_stream import Outputs
 
 BLOCK = 16
@@ -51,7 +51,8 @@ class Driver:
             MessageDecoder(ModelRunnerOutput),
         )
         self._numbers = count()
-        self._garbage, self._check_garbage_at = GarbagePolicy(self.scheduler.requests.__len__), 0.0
+        self._garbage = GarbagePolicy(self.scheduler.requests.__len__, YOUNG_IN_DRIVER)
+        self._check_garbage_at = 0.0
 
     def submit(self, length, output, shared=0, **options):
         """The prompt's first `shared` tokens are the same in all requests."""

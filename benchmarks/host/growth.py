@@ -18,7 +18,7 @@ from rayllm.config import ModelConfig, ServiceConfig
 from rayllm.errors import Reason
 from rayllm.frontend.generate import ServedModel
 from rayllm.frontend.resume import ResumingBackend
-from rayllm.serve.garbage import GarbagePolicy
+from rayllm.serve.garbage import YOUNG_IN_INGRESS, GarbagePolicy
 from rayllm.serve.ingress.http.app import create_app
 from rayllm.telemetry.event_buffer import EventBuffer
 from rayllm.telemetry.request_store import RequestStore
@@ -39,6 +39,7 @@ def engine(requests, length=64, output=16, rows=256, pool_tokens=1 << 17, shared
 def chat(prompt_words=10, output_words=10, requests=1, stream=True):
     """Through the whole ingress but its socket: tokenizing, resume records, stop strings, parsers and rendering."""
     rng, backend, events = random.Random(0), ScriptedBackend(load_tokenizer(), 1 << 20), EventBuffer()
+    GarbagePolicy(lambda: events.open_requests, YOUNG_IN_INGRESS)
     backend.says(" ".join(rng.choices(_WORDS, k=output_words)))
     config = ModelConfig(SMOL)
     models = {config.name: ServedModel(config, backend.tokenizer, ResumingBackend(backend, 60))}
@@ -62,6 +63,7 @@ def chat(prompt_words=10, output_words=10, requests=1, stream=True):
 def recording(requests):
     """Ten flushes with all of them open, and then their ends."""
     events, store = EventBuffer(), RequestStore(["m"], requests, 0.0)
+    GarbagePolicy(lambda: store.in_flight, YOUNG_IN_INGRESS)
     records = [events.begin(f"req_{number}", "/") for number in range(requests)]
     for _ in range(10):
         store.take("ingress", events.batch(complete=True))
@@ -109,7 +111,6 @@ def main():
     logging.disable(logging.WARNING)
     load_tokenizer()
     gc.freeze()  # as Serve does once a replica has started
-    GarbagePolicy(lambda: 1)  # as the ingress, the model replica and the collector do
     print(f"{'':28}{'size':>10}{'ms':>10}{'MB':>10}{'time':>10}{'memory':>10}")
     for name in sys.argv[1:] or CASES:
         size, work = CASES[name]

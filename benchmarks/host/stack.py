@@ -152,7 +152,7 @@ def fake_server(max_num_seqs):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "loads", nargs="*", default=["128:1", "128:3", "1280:1", "1280:3", "1280:10"], help="a slowdown of 1 is an H100"
+        "loads", nargs="*", default=["128:1", "128:3", "1280:3", "1280:10"], help="a slowdown of 1 is an H100"
     )
     parser.add_argument("--seconds", type=int, default=15, help="of each load")
     options = parser.parse_args()

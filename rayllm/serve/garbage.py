@@ -14,7 +14,10 @@ from rayllm.serve.lifecycle import repeat
 CHECK_EVERY_S = 1.0
 BLOCKS_PER_REQUEST = 1024  # of Python's allocator: more than an open request with a short prompt holds
 
-_YOUNG = 2000  # objects. Only those that outlive a step count, unless one step makes more
+# The new objects after which the young ones are collected.
+YOUNG_IN_DRIVER = 2000  # few, because the collection holds up a step
+YOUNG_IN_INGRESS = 16_000  # more than a step's tokens or a report on all requests make, so those are never visited
+
 _NEVER = (1 << 31) - 1
 _YOUNG_COLLECTIONS = 10  # of the middle generation, before a full one is worth its time
 
@@ -22,10 +25,10 @@ _YOUNG_COLLECTIONS = 10  # of the middle generation, before a full one is worth 
 class GarbagePolicy:
     """For the whole process. Young objects are collected as usual, and all objects only by `check`."""
 
-    def __init__(self, open_requests: Callable[[], int]) -> None:
+    def __init__(self, open_requests: Callable[[], int], young: int) -> None:
         self._open_requests = open_requests
         self._live_blocks = sys.getallocatedblocks()
-        gc.set_threshold(_YOUNG, 0, _NEVER)
+        gc.set_threshold(young, 0, _NEVER)
 
     def check(self) -> None:
         """Collects when that holds up no request, or when memory has grown by more than the open requests explain."""
@@ -38,8 +41,8 @@ class GarbagePolicy:
             self._live_blocks = sys.getallocatedblocks()
 
 
-def keep_collecting(open_requests: Callable[[], int]) -> asyncio.Task[None]:
-    policy = GarbagePolicy(open_requests)
+def keep_collecting(open_requests: Callable[[], int], young: int) -> asyncio.Task[None]:
+    policy = GarbagePolicy(open_requests, young)
 
     async def check() -> None:
         policy.check()

@@ -21,6 +21,7 @@ from rayllm.protocol.codec import MessageDecoder, encode
 from rayllm.protocol.request import Event, Limits, Note, Output, TokenLogprobs
 from rayllm.serve.ingress.balancer import Balancer
 from rayllm.serve.ingress.http.app import create_app
+from rayllm.serve.ingress.http.write_batcher import MAX_DELAY_S
 from rayllm.serve.ingress.token_receiver import Attempt, TokenReceiver
 from rayllm.serve.token_stream import Outputs
 from rayllm.telemetry.event_buffer import EventBuffer
@@ -75,6 +76,7 @@ class Ingress:
     async def step(self, text, reason=None):
         self.deliver(Output("", 0, tuple(load_tokenizer().encode(text)), reason=reason))
         await turns()
+        await asyncio.sleep(MAX_DELAY_S)
 
     def documents(self):
         parts = (part.removeprefix(b"data: ") for part in b"".join(self.sent).split(b"\n\n"))
@@ -84,7 +86,7 @@ class Ingress:
         return "".join(map(text_of, (choice for each in self.documents() for choice in each.get("choices", ()))))
 
 
-shared_ingress = cache(Ingress)
+shared_ingress = cache(Ingress)  # building the application takes longer than a request
 
 
 async def turns():
@@ -171,14 +173,13 @@ def with_a_stream(test):
 
 
 @with_a_stream
-async def test_a_run_is_sent_at_once_without_waking_the_reader(ingress, monkeypatch):
+async def test_a_run_is_sent_without_waking_the_reader(ingress, monkeypatch):
     monkeypatch.setattr(Assembler, "feed", None)
-    await asyncio.sleep(0.03)
     await ingress.step(" one two three")
     assert ingress.text() == "Hello one two three"
     gaps = ingress.events.metrics.histogram("inter_token_latency_seconds", SMOL)
     assert (gaps.counts[0], sum(gaps.counts)) == (2, 3)
-    assert gaps.sum >= 0.03
+    assert gaps.sum >= MAX_DELAY_S / 2
 
 
 @with_a_stream

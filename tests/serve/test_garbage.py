@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from rayllm.serve.garbage import BLOCKS_PER_REQUEST, GarbagePolicy
+from rayllm.serve.garbage import BLOCKS_PER_REQUEST, YOUNG_IN_DRIVER, GarbagePolicy
 
 
 @pytest.fixture
@@ -33,7 +33,7 @@ def request(objects=200):
 
 def test_open_requests_cause_no_full_collection_however_many_there_are(full_collections):
     waiting = []
-    policy = GarbagePolicy(waiting.__len__)
+    policy = GarbagePolicy(waiting.__len__, YOUNG_IN_DRIVER)
     for _ in range(50):
         waiting += [request() for _ in range(200)]
         policy.check()
@@ -42,7 +42,7 @@ def test_open_requests_cause_no_full_collection_however_many_there_are(full_coll
 
 def test_old_garbage_is_freed_once_no_request_is_open(full_collections):
     waiting = []
-    policy = GarbagePolicy(waiting.__len__)
+    policy = GarbagePolicy(waiting.__len__, YOUNG_IN_DRIVER)
     waiting += [request() for _ in range(500)]
     waiting.clear()
     policy.check()
@@ -53,7 +53,10 @@ def test_old_garbage_is_freed_once_no_request_is_open(full_collections):
 
 def test_memory_stays_bounded_in_a_process_that_is_never_idle(full_collections):
     waiting, most = [], 0
-    policy, bound = GarbagePolicy(waiting.__len__), 2 * sys.getallocatedblocks() + 2 * 500 * BLOCKS_PER_REQUEST
+    policy, bound = (
+        GarbagePolicy(waiting.__len__, YOUNG_IN_DRIVER),
+        2 * sys.getallocatedblocks() + 2 * 500 * BLOCKS_PER_REQUEST,
+    )
     for _ in range(3 * bound // (500 * 200)):
         waiting[:] = [request() for _ in range(500)]  # these grow old before they end
         most = max(most, sys.getallocatedblocks())

@@ -36,7 +36,7 @@ def extrapolate(jobs: Jobs, started: int, capacity: Capacity, num_blocks: int, r
     bounds = np.append(np.arange(started, len(held), int(min(fitting, capacity.max_num_seqs))), len(held))
 
     def by_batch(amounts: np.ndarray) -> np.ndarray:
-        return np.add.reduceat(amounts, bounds[:-1])
+        return np.asarray(np.add.reduceat(amounts, bounds[:-1]))
 
     def waits(amounts: np.ndarray) -> np.ndarray:
         """While a batch starts, the one before it does the second half of its work, and it does the first."""

@@ -91,7 +91,7 @@ def _prefill_order(prefill: np.ndarray, admitted: Columns, batcher: Batcher) -> 
     if prefill.max(initial=0) <= step_tokens and not streams:
         return order
     sizes: Any = prefill[order]
-    ahead = np.maximum.accumulate(sizes)
+    ahead: Any = np.maximum.accumulate(sizes)
     too_long = bisect_left(range(streams + SHORT_PROMPT + 1), True, key=lambda n: not may_overtake_streams(n, streams))
     passes_streams = (admitted.has_output[order] == 0) & (sizes < too_long)
     short = np.flatnonzero((ahead > step_tokens) & may_overtake(sizes, ahead) | passes_streams)
@@ -108,4 +108,4 @@ def _blocks(tokens: np.ndarray, batcher: Batcher) -> np.ndarray:
     counts = np.bincount(whole)
     found = np.flatnonzero(counts)
     counts[found] = [pool.blocks_for(each * pool.block_size) for each in found.tolist()]
-    return counts[whole].astype(float)
+    return np.asarray(counts[whole], float)

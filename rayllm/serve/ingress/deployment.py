@@ -14,7 +14,7 @@ from rayllm.config import ServiceConfig
 from rayllm.frontend.resume import ResumingBackend
 from rayllm.serve.app.autoscaling import NEED
 from rayllm.serve.control.serve_status import any_ingress, removed
-from rayllm.serve.garbage import keep_collecting
+from rayllm.serve.garbage import YOUNG_IN_INGRESS, keep_collecting
 from rayllm.serve.ingress.memory import keep_trimming
 from rayllm.serve.ingress.model_client import ModelClient
 from rayllm.serve.ingress.status import ServiceMonitor
@@ -66,7 +66,7 @@ class Ingress:
         await asyncio.to_thread(ProxyLimits.of(config).publish, application)
         watch_event_loop("The ingress")
         self._trimming = keep_trimming()
-        self._collecting = keep_collecting(lambda: self._events.open_requests)
+        self._collecting = keep_collecting(lambda: self._events.open_requests, YOUNG_IN_INGRESS)
         self._draining = asyncio.create_task(self._drain(ingress, config.shutdown_timeout_s))
         self._asked_at = time.monotonic(), time.process_time()
 

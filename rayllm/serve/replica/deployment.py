@@ -25,7 +25,7 @@ from rayllm.protocol.health import EngineStatus, Fault, Scope, State
 from rayllm.protocol.request import Output, Request
 from rayllm.serve.app.autoscaling import NEED
 from rayllm.serve.control.serve_status import any_ingress
-from rayllm.serve.garbage import keep_collecting
+from rayllm.serve.garbage import YOUNG_IN_DRIVER, keep_collecting
 from rayllm.serve.lifecycle import log_through_serve, repeat, wait_for_drain, wait_until
 from rayllm.serve.replica.ray_executor import RayExecutor
 from rayllm.serve.replica.token_sender import TokenSender
@@ -69,7 +69,7 @@ class ModelReplica:
         with contextlib.suppress(RequestError):  # a tokenizer that grammars cannot use fails only requests for one
             await asyncio.to_thread(self._grammars.load_vocabulary)
         await self._await_own_ingress()
-        self._tasks.append(keep_collecting(self._sender.deliveries.__len__))
+        self._tasks.append(keep_collecting(self._sender.deliveries.__len__, YOUNG_IN_DRIVER))
         self._tasks.append(asyncio.create_task(self._drain(shutdown_timeout_s)))
 
     async def wake(self) -> None:

@@ -13,7 +13,7 @@ from ray.serve.handle import DeploymentHandle
 from rayllm.config import ServiceConfig
 from rayllm.engine.recovery.supervision import ModelView
 from rayllm.protocol.health import State
-from rayllm.serve.garbage import keep_collecting
+from rayllm.serve.garbage import YOUNG_IN_INGRESS, keep_collecting
 from rayllm.serve.lifecycle import log_through_serve, pulse, repeat, wait_until
 from rayllm.serve.responses.service import ResponseService
 from rayllm.serve.rpc import ask, find_actor
@@ -64,7 +64,7 @@ class Collector:
         self._answered = asyncio.Event()
         self._refreshed_at = 0.0
         self._tasks = [repeat(self._tick, 1), repeat(self._reap, _LATE_S), repeat(self._export, _IDLE_REFRESH_S)]
-        self._tasks.append(keep_collecting(lambda: self._store.in_flight))
+        self._tasks.append(keep_collecting(lambda: self._store.in_flight, YOUNG_IN_INGRESS))
 
     async def listen(self, heard: FlushId | None) -> FlushId:
         """The latest flush request, as soon as it is not the one given."""

@@ -17,6 +17,7 @@ from rayllm.api.errors import openai_error, status_of
 from rayllm.config import ServiceConfig
 from rayllm.errors import Reason, RequestError
 from rayllm.serve.ingress.http.eager import start_eagerly
+from rayllm.serve.ingress.http.write_batcher import WriteBatcher
 from rayllm.serve.proxy.haproxy_config import CLIENT_ID_HEADER
 from rayllm.telemetry.entry import Phase
 from rayllm.telemetry.record import Record
@@ -38,7 +39,6 @@ _EVENT_STREAM = (
 _CHARSET = re.compile(r'charset="?([\w-]+)')
 _FIELD = re.compile(r"\w+")
 _finishing: set[asyncio.Task[None]] = set()  # the loop itself keeps no task alive
-_queued: dict[asyncio.AbstractEventLoop, list["Exchange"]] = {}  # those with bytes to send in a loop's next turn
 
 
 class Exchange:
@@ -157,25 +157,11 @@ class Exchange:
         if not self._started:
             await self._start(200, _EVENT_STREAM)
 
-    def write_soon(self, data: bytes) -> None:
-        """Not while it is `sending`. A step's writes to all streams go together, so HAProxy wakes less often."""
+    def write_soon(self, data: bytes, batcher: WriteBatcher) -> None:
+        """Not while it is `sending`. The data goes with the next batch, or before the next `write`."""
         if data and not self._queued:
-            if (exchanges := _queued.get(loop := asyncio.get_running_loop())) is None:
-                exchanges = _queued[loop] = []
-                loop.call_soon(_send_queued, loop)
-            exchanges.append(self)
+            batcher.add(self._send_queued)
         self._queued += data
-
-    def send_queued(self) -> None:
-        data, self._queued, self._last_send_s = self._queued, b"", monotonic()
-        try:
-            if data and (
-                blocked := start_eagerly(self._send({"type": "http.response.body", "body": data, "more_body": True}))
-            ):
-                self.sending, self._blocked = True, blocked
-                blocked.add_done_callback(self._unblocked)
-        except Exception as error:
-            self._lose(error)
 
     async def write(self, data: bytes, more: bool = True) -> None:
         if self._blocked is not None:
@@ -196,6 +182,18 @@ class Exchange:
         self._streams = False
         await self.write(data, more=False)
         self._ending = True  # `receive` now reports a disconnect, which is no hang-up
+
+    def _send_queued(self) -> None:
+        if not self._queued:
+            return
+        message = {"type": "http.response.body", "body": self._queued, "more_body": True}
+        self._queued, self._last_send_s = b"", monotonic()
+        try:
+            if blocked := start_eagerly(self._send(message)):
+                self.sending, self._blocked = True, blocked
+                blocked.add_done_callback(self._unblocked)
+        except Exception as error:
+            self._lose(error)
 
     def _unblocked(self, blocked: asyncio.Future[None]) -> None:
         self.sending, self._blocked = False, None
@@ -277,7 +275,7 @@ class Exchange:
 
     async def _keep_alive(self, timeout_s: float) -> bool:
         if self._queued:  # which ends the silence, and must go first: a keep-alive may be a numbered event
-            self.send_queued()
+            self._send_queued()
             return True
         self._last_send_s = monotonic()
         try:
@@ -287,11 +285,6 @@ class Exchange:
         except TimeoutError:
             return False
         return True
-
-
-def _send_queued(loop: asyncio.AbstractEventLoop) -> None:
-    for exchange in _queued.pop(loop):
-        exchange.send_queued()
 
 
 def _advice(error: RequestError) -> _Headers:

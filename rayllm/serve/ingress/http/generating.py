@@ -14,6 +14,7 @@ from rayllm.frontend.assemble import Delta
 from rayllm.frontend.generate import Generation, ServedModel
 from rayllm.protocol.request import Limits
 from rayllm.serve.ingress.http.exchange import Exchange
+from rayllm.serve.ingress.http.write_batcher import WriteBatcher
 from rayllm.telemetry.entry import Phase
 
 MAX_UNSTREAMED_LOGPROBS = 1 << 21  # output tokens times (1 + alternatives), all held until the reply is whole
@@ -35,6 +36,7 @@ class ModelRoutes:
         # Large work has one thread to itself, which bounds its memory and keeps ordinary work from waiting behind it.
         self._ordinary = ThreadPoolExecutor(4, "rayllm-text")
         self._large = ThreadPoolExecutor(1, "rayllm-large-text")
+        self._batcher = WriteBatcher()
 
     def find(self, name: str) -> ServedModel:
         if name in self.by_any_name:
@@ -101,11 +103,9 @@ class ModelRoutes:
             if exchange.sending or (delta := assembler.extend(choice, tokens)) is None:
                 return False
             record.observe_tokens(choice, len(tokens))
-            exchange.write_soon(reply.update((delta,)))
+            exchange.write_soon(reply.update((delta,)), self._batcher)
             return True
 
-        if not bulky:
-            generation.relay(relay)
         reason = Reason.STOP
         while True:
             deltas = await generation.read(record.observe)
@@ -121,6 +121,8 @@ class ModelRoutes:
                 return reason
             if data:
                 await exchange.write(data)
+                if not bulky:  # only now, because the first token must never wait for a batch
+                    generation.relay(relay)
 
     async def _collect(self, generation: Generation, reply: Reply, exchange: Exchange, keep: Keep | None) -> Reason:
         runs: list[list[Delta]] = [[] for _ in generation.request.choices]
