@@ -12,9 +12,8 @@ from rayllm.core.cost import Rates
 from rayllm.core.policy import OVERTAKING_SHARE, SHORT_PROMPT, may_overtake, may_overtake_streams
 from rayllm.core.simulator import Job, Simulator
 
-MAX_SIMULATED = (
-    1024  # waiting sequences, or four batches if those are more. Of a longer queue, only the first quarter of that
-)
+# The longest queue that is simulated, unless four batches are more. Of a longer one, only a quarter as many are.
+MAX_SIMULATED = 1024
 
 
 class Timeline:
