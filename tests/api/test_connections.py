@@ -24,7 +24,15 @@ def test_a_client_is_answered_though_more_are_connected_than_serve_would_take(se
         assert last.recv(100).startswith(b"HTTP/1.1 200")
 
 
-def test_haproxy_outlasts_the_drain_of_an_ingress(server):
+def haproxy_config(server):
     commands = [each.cmdline() for each in server.processes() if each.name() == "haproxy"]
     (config,) = {command[command.index("-f") + 1] for command in commands}
-    assert "hard-stop-after 630s" in Path(config).read_text()
+    return Path(config).read_text()
+
+
+def test_haproxy_outlasts_the_drain_of_an_ingress(server):
+    assert "hard-stop-after 630s" in haproxy_config(server)
+
+
+def test_haproxy_reserves_no_pipes_which_its_limit_on_connections_would_not_allow_for(server):
+    assert "option splice" not in haproxy_config(server)
