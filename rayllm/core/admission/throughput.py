@@ -36,12 +36,12 @@ def extrapolate(jobs: Jobs, started: int, capacity: Capacity, num_blocks: int, r
     bounds = np.append(np.arange(started, len(held), int(min(fitting, capacity.max_num_seqs))), len(held))
 
     def by_batch(amounts: np.ndarray) -> np.ndarray:
-        return np.asarray(np.add.reduceat(amounts, bounds[:-1]))
+        return np.add.reduceat(amounts, bounds[:-1])
 
     def waits(amounts: np.ndarray) -> np.ndarray:
         """While a batch starts, the one before it does the second half of its work, and it does the first."""
         halves = by_batch(amounts) / 2
-        return halves + np.append(amounts[:started].sum(), halves[:-1])
+        return np.asarray(halves + np.append(amounts[:started].sum(), halves[:-1]))
 
     prefills_s, decodes_s = by_batch(prefill_s), by_batch(decodes * cost_s)
     # The steps in which those prefills use up `prefill_budget_s`, by either of its two terms or by MIN_CHUNK.
