@@ -33,7 +33,7 @@ logger = logging.getLogger(__name__)
 
 _TICK_S = 0.25  # the longest wait for a message while there is work, so that deadlines are kept
 _HOUSEKEEPING_S = 90.0  # that an iteration may spend in ending or launching workers
-_COMMANDS_S = 0.02  # of each iteration, so that a burst of arrivals does not hold up the steps
+_COMMANDS_S = 0.004  # of each iteration, so that a burst of arrivals does not hold up the steps
 
 
 class LoopStalled(Exception):

@@ -12,9 +12,8 @@ from rayllm.core.cost import Rates
 from rayllm.core.policy import OVERTAKING_SHARE, SHORT_PROMPT, may_overtake, may_overtake_streams
 from rayllm.core.simulator import Job, Simulator
 
-MAX_SIMULATED = (
-    1024  # waiting sequences, or four batches if those are more. Of a longer queue, only the first quarter of that
-)
+# The longest queue that is simulated, unless four batches are more. Of a longer one, only a quarter as many are.
+MAX_SIMULATED = 1024
 
 
 class Timeline:
@@ -91,7 +90,7 @@ def _prefill_order(prefill: np.ndarray, admitted: Columns, batcher: Batcher) -> 
     if prefill.max(initial=0) <= step_tokens and not streams:
         return order
     sizes: Any = prefill[order]
-    ahead = np.maximum.accumulate(sizes)
+    ahead: Any = np.maximum.accumulate(sizes)
     too_long = bisect_left(range(streams + SHORT_PROMPT + 1), True, key=lambda n: not may_overtake_streams(n, streams))
     passes_streams = (admitted.has_output[order] == 0) & (sizes < too_long)
     short = np.flatnonzero((ahead > step_tokens) & may_overtake(sizes, ahead) | passes_streams)
@@ -108,4 +107,4 @@ def _blocks(tokens: np.ndarray, batcher: Batcher) -> np.ndarray:
     counts = np.bincount(whole)
     found = np.flatnonzero(counts)
     counts[found] = [pool.blocks_for(each * pool.block_size) for each in found.tolist()]
-    return counts[whole].astype(float)
+    return np.asarray(counts[whole], float)

@@ -1,6 +1,6 @@
 """The inner loops of matmuls with quantized weights and with experts: a tile of rows by one panel, in registers.
 
-A panel is `COLUMNS` outputs. A step multiplies one of its inputs (two with PAIRS, and four with VNNI), and a block is `STEPS` steps.
+A panel is `COLUMNS` outputs. A step multiplies one of its inputs, or `STEP_INPUTS`, and a block is `STEPS` steps.
 Each sum takes its terms in rising order in a lane of its own, so a row's result is the same in a tile of any height.
 """
 
@@ -29,7 +29,7 @@ VECTORS = 4 if REGISTERS == 32 else 2
 COLUMNS = VECTORS * LANES
 ROWS = (REGISTERS - VECTORS - 2) // VECTORS
 STEPS = 8
-UNROLL = 4
+_UNROLLED_ROWS = 4  # a taller tile of PAIRS would spill its sums
 STREAM_STEPS = STEPS if PLANES == 1 else 1  # steps that are adjacent in memory: all, if one stream reads fastest
 
 # The type of the pointer to a matrix tells the compiler its format. Offsets are always in bytes.
@@ -155,7 +155,7 @@ def _emit_pairs(builder: Any, height: int, sums: Any, x: Any, span: tuple[Any, .
 
     with cgutils.for_range_slice(builder, first, last, _word(2 * STEPS)) as (start, _):
         block = builder.udiv(start, _word(2 * STEPS))
-        if height <= UNROLL:
+        if height <= _UNROLLED_ROWS:
             for step in range(STEPS):
                 multiply(block, step, PLANES > 1 or step % 2 == 0)
         else:

@@ -12,7 +12,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from rayllm.kernels.cpu.jit import LANES, REGISTERS
+from rayllm.kernels.cpu.jit import LANES, REGISTERS, ZEN
 from rayllm.kernels.cpu.pointers import BFLOAT16, FLOAT32, INT64, WORD, call, instruction
 from rayllm.kernels.cpu.vectors import (
     IR_FLOATS,
@@ -28,8 +28,8 @@ from rayllm.kernels.cpu.vectors import (
 TILE_ROWS = min(12, (REGISTERS - 4) // 2)
 TILE_COLUMNS = 2 * LANES
 BLOCK_SIZE = 16  # tokens in a block of the KV cache: a whole number of vectors on every host
-# An Intel core reads memory fastest as several streams. A Zen core is 1.5 times as fast on a single one.
-PLANES = 4
+# Weights are read as this many streams, the fastest number for an Intel core, for Zen 4 and 5, and for an older Zen.
+PLANES = 8 if not ZEN else 1 if LANES == 16 else 4
 
 _word = ir.IntType(64)
 

@@ -18,6 +18,7 @@ from rayllm.protocol.request import Limits
 from rayllm.serve.ingress.adapters import AdapterRegistry
 from rayllm.serve.ingress.http.exchange import Exchange
 from rayllm.serve.ingress.http.fetch import fetch
+from rayllm.serve.ingress.http.write_batcher import WriteBatcher
 from rayllm.telemetry.entry import Phase
 from rayllm.text.images import ChatImage, ChatImages
 
@@ -42,6 +43,7 @@ class ModelRoutes:
         self._ordinary = ThreadPoolExecutor(4, "rayllm-text")
         self._large = ThreadPoolExecutor(1, "rayllm-large-text")
         self._decoding = ThreadPoolExecutor(2, "rayllm-images")  # a small file may hold many pixels
+        self._batcher = WriteBatcher()
 
     def find(self, name: str) -> ServedModel:
         if name in self.by_any_name:
@@ -140,11 +142,9 @@ class ModelRoutes:
             if exchange.sending or (delta := assembler.extend(choice, tokens)) is None:
                 return False
             record.observe_tokens(choice, len(tokens))
-            exchange.write_soon(reply.update((delta,)))
+            exchange.write_soon(reply.update((delta,)), self._batcher)
             return True
 
-        if not bulky:
-            generation.relay(relay)
         reason = Reason.STOP
         while True:
             deltas = await generation.read(record.observe)
@@ -160,6 +160,8 @@ class ModelRoutes:
                 return reason
             if data:
                 await exchange.write(data)
+                if not bulky:  # only now, because the first token must never wait for a batch
+                    generation.relay(relay)
 
     async def _collect(self, generation: Generation, reply: Reply, exchange: Exchange, keep: Keep | None) -> Reason:
         runs: list[list[Delta]] = [[] for _ in generation.request.choices]
