@@ -20,7 +20,7 @@ from rayllm.api.responses_input import (
 from rayllm.api.responses_reply import ResponsesReply, error_event, refusal_events
 from rayllm.api.responses_tools import Toolset, checked_tools
 from rayllm.errors import RequestError
-from rayllm.frontend.generate import Generation, Job
+from rayllm.frontend.generate import Generation, Job, ServedModel
 from rayllm.frontend.images import ImageParts
 from rayllm.text.chat import MAX_TOOLS, Chat
 
@@ -90,7 +90,7 @@ class ResponsesRequest(SamplingOptions, TemplateOptions):
         )
 
     def reply(self, generation: Generation) -> ResponsesReply:
-        toolset = self._toolset(checked_items(self.input))
+        toolset = self._toolset(checked_items(self.input, keep_images=True))
         return ResponsesReply(generation, self._echoed(), toolset, self.include_reasoning, self.keep_alive)
 
     def refusal_events(self, response_id: str, error: RequestError) -> bytes:
@@ -104,16 +104,20 @@ class ResponsesRequest(SamplingOptions, TemplateOptions):
 
     def after(self, earlier_input: bytes, earlier_response: bytes) -> Self:
         """With a stored response's input and output before its own input. Their instructions are not items."""
-        items = [*from_json(earlier_input), *from_json(earlier_response)["output"], *checked_items(self.input)]
+        items = [
+            *from_json(earlier_input),
+            *from_json(earlier_response)["output"],
+            *checked_items(self.input, keep_images=True),
+        ]
         return self.model_copy(update={"input": items})
 
-    def stored_input(self) -> bytes:
-        return encode(checked_items(self.input))
+    def stored_input(self, model: ServedModel) -> bytes:
+        return encode(checked_items(self.input, keep_images=model.tokenizer.images is not None))
 
     def settings(self) -> bytes:
         """A body that gives the same reply to the same tokens. Its input has only tools, and the salt is a secret."""
         given = self.model_dump(by_alias=True, exclude_unset=True, exclude={"input", "cache_salt"})
-        tools = [item for item in checked_items(self.input) if "tools" in item]
+        tools = [item for item in checked_items(self.input, keep_images=True) if "tools" in item]
         return encode(given | {"input": tools})
 
     def _toolset(self, items: list[Json]) -> Toolset:

@@ -11,6 +11,7 @@ from rayllm.api.media import newest_user_turn, with_placeholders
 from rayllm.api.options import Text
 from rayllm.api.responses_tools import TOOL_SEARCH, checked_tools, function_name, function_names
 from rayllm.errors import RequestError
+from rayllm.frontend.images import is_image
 from rayllm.text.chat import MAX_MESSAGES, MAX_TOOLS, content_text
 
 _ID_PREFIXES = {
@@ -90,8 +91,8 @@ class _ConfigurationItem(Schema):
     reasoning: ReasoningOptions
 
 
-def checked_items(given: str | list[Json]) -> list[Json]:
-    """With only their ids and what a model is shown. They are valid input again."""
+def checked_items(given: str | list[Json], keep_images: bool = False) -> list[Json]:
+    """With only their ids and what a model is shown, as text unless images are kept. They are valid input again."""
     if isinstance(given, str):
         return [{"type": "message", "role": "user", "content": given}]
     if len(given) > MAX_MESSAGES:
@@ -99,7 +100,8 @@ def checked_items(given: str | list[Json]) -> list[Json]:
         raise RequestError(problem, param="input")
     newest = newest_user_turn(given)
     return [
-        _checked(item, f"input[{place}]", place == newest) | ({"id": item["id"]} if type(item.get("id")) is str else {})
+        _checked(item, f"input[{place}]", place == newest, keep_images)
+        | ({"id": item["id"]} if type(item.get("id")) is str else {})
         for place, item in enumerate(given)
         if item.get("type") not in _HOSTED_ITEMS
     ]
@@ -178,16 +180,24 @@ def item_id(kind: str, source: str) -> str:
     return f"{_ID_PREFIXES[kind]}_{hashlib.sha256(source.encode()).hexdigest()[:32]}"
 
 
-def _checked(item: Json, param: str, newest_turn: bool) -> Json:
+def _checked(item: Json, param: str, newest_turn: bool, keep_images: bool) -> Json:
+    def shown(content: Any, where: str, takes_placeholders: bool = True) -> str | list[Json]:
+        if keep_images and isinstance(content, list) and any(map(is_image, content)):
+            return [
+                each if is_image(each) else {"type": "input_text", "text": shown([each], where, takes_placeholders)}
+                for each in content
+            ]
+        return _text(with_placeholders(content) if takes_placeholders else content, where)
+
     match kind := item.get("type") or "message":
         case "message":
             message = validate(_MessageItem, item, param)
-            text = _text(message.content if newest_turn else with_placeholders(message.content), f"{param}.content")
+            text = shown(message.content, f"{param}.content", takes_placeholders=not newest_turn)
             unfinished = message.role == "assistant" and message.status != "completed"
             status = {"status": "incomplete"} if unfinished else {}
             return {"type": kind, "role": message.role, "content": text} | status
         case "agent_message":  # from another of Codex's agents. Its text says which
-            text = _text(with_placeholders(item.get("content")), f"{param}.content")
+            text = shown(item.get("content"), f"{param}.content")
             return {"type": "message", "role": "user", "content": text}
         case "compaction" | "compaction_summary" | "context_compaction":
             return {"type": "message", "role": "developer", "content": _UNREADABLE}
@@ -200,7 +210,7 @@ def _checked(item: Json, param: str, newest_turn: bool) -> Json:
             return {"type": "function_call", "call_id": shell.call_id, "name": "local_shell", "arguments": action}
         case "function_call_output" | "custom_tool_call_output":
             result = validate(_OutputItem, item, param)
-            text = _text(with_placeholders(result.output), f"{param}.output")
+            text = shown(result.output, f"{param}.output")
             return {"type": kind, "call_id": result.call_id, "output": text}
         case "tool_search_call":
             search = validate(_BuiltInCallItem, item, param)
@@ -234,7 +244,7 @@ def _readable(part: Any) -> Any:
 def _listed(item: Json) -> Json:
     if item["type"] == "reasoning":
         return item | {"summary": []}
-    if item["type"] != "message":
+    if item["type"] != "message" or isinstance(item["content"], list):
         return item
     if item["role"] == "assistant":
         return item | {"content": [{"type": "output_text", "text": item["content"], "annotations": [], "logprobs": []}]}

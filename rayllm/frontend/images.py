@@ -44,7 +44,7 @@ class ImageParts:
             return [self.referenced(each, f"{param}[{place}]") for place, each in enumerate(value)]
         if not isinstance(value, dict):
             return value
-        if value.get("type") not in _TYPES:
+        if not is_image(value):
             return value | {key: self.referenced(value[key], f"{param}.{key}") for key in _HOLDERS if key in value}
         if len(self.sources) == self._most:
             problem = (
@@ -54,6 +54,10 @@ class ImageParts:
         reference = f"[image {self._nonce} {len(self.sources)}]"
         self.sources[reference] = ImageSource(_url(value, param), param)
         return {"type": "text", "text": reference}
+
+
+def is_image(part: object) -> bool:
+    return isinstance(part, dict) and part.get("type") in _TYPES
 
 
 def _url(part: dict[str, Any], param: str) -> str:

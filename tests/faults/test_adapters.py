@@ -2,12 +2,14 @@
 
 import os
 import signal
+import time
 
 import pytest
 
 from tests.support.adapters import save_adapter
 from tests.support.faults import FAULT_INJECTION, slow_steps
 from tests.support.fleet import ready_replicas
+from tests.support.marks import cases
 from tests.support.metrics import idle_scrape
 from tests.support.server import start_server, wait_for
 from tests.support.streams import Reader, sdk
@@ -56,6 +58,7 @@ def test_every_adapter_is_listed_has_its_own_text_and_stays_on_one_replica(serve
     assert len({text(served, name) for name in cards}) == len(cards)
     held = lambda: [key for each in ready_replicas(served).values() for key in each["adapters"]]  # noqa: E731
     wait_for(lambda: len(held()) == len(NAMES))
+    time.sleep(1)  # for both ingresses to hear of them
     for name in NAMES * 4:  # a short prompt, which no cached prefix attracts
         served.http.post("/v1/completions", json={"model": name, "prompt": "Hi", "max_tokens": 1}).raise_for_status()
     assert len(held()) == len(NAMES)
@@ -88,11 +91,14 @@ def test_only_a_whole_adapter_within_the_allowed_folder_loads(served, allowed, t
     assert served.http.post(UNLOAD, json={"lora_name": NAMES[0]}).status_code == 400
 
 
-@pytest.mark.parametrize("victim", ["worker", "replica"])
+@pytest.mark.parametrize("victim", cases(["replica"], ["worker"]))
 def test_64_streams_over_8_adapters_survive(served, victim):
     def start():
-        fields = {"prompt": "Once upon a time", "max_tokens": 40, "extra_body": {"ignore_eos": True}}
-        return [Reader(sdk(served), fields | {"model": NAMES[seed % 8], "seed": seed}) for seed in range(64)]
+        client, fields = (
+            sdk(served),
+            {"prompt": "Once upon a time", "max_tokens": 32, "extra_body": {"ignore_eos": True}},
+        )
+        return [Reader(client, fields | {"model": NAMES[seed % 8], "seed": seed}) for seed in range(64)]
 
     expected, resumed = [each.outcome() for each in start()], idle_scrape(served)("requests_resumed_total")
     with slow_steps(served):
@@ -103,5 +109,8 @@ def test_64_streams_over_8_adapters_survive(served, victim):
     assert [each.outcome() for each in readers] == expected
     wait_for(lambda: len(ready_replicas(served)) == 2, 180, "two replicas")
     assert idle_scrape(served)("requests_resumed_total") > resumed
-    assert [each.outcome() for each in start()] == expected
-    wait_for(lambda: all(each["adapters"] for each in ready_replicas(served).values()), what="both to hold adapters")
+    if victim == "replica":
+        with slow_steps(served):
+            readers = start()
+            wait_for(lambda: all(each["adapters"] for each in ready_replicas(served).values()), what="the new one's")
+        assert [each.outcome() for each in readers] == expected

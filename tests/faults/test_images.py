@@ -130,10 +130,12 @@ def kill_worker(server):
 
 
 def test_64_streams_with_pictures_of_their_own_survive_a_killed_worker(served):
+    client = sdk(served)
+
     def start(salt):
         fields = {"extra_body": {"ignore_eos": True, "cache_salt": salt}, "max_tokens": 40}
         return [
-            Reader(sdk(served), fields | {"messages": user(noise(seed), "What?"), "seed": seed}) for seed in range(64)
+            Reader(client, fields | {"messages": user(noise(seed), "What?"), "seed": seed}) for seed in range(64)
         ]
 
     with slow_steps(served):

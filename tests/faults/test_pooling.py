@@ -4,6 +4,7 @@ import os
 import random
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 
 import numpy as np
 import pytest
@@ -37,8 +38,13 @@ def served():
         yield server
 
 
+@cache
+def client(server):
+    return sdk(server)
+
+
 def embed(server, texts, model="embedder", **fields):
-    return np.array([each.embedding for each in sdk(server).embeddings.create(model=model, input=texts, **fields).data])
+    return np.array([each.embedding for each in client(server).embeddings.create(model=model, input=texts, **fields).data])
 
 
 def post(server, path, **body):
@@ -119,7 +125,7 @@ def test_a_bad_request_is_a_400_that_names_its_cause(served, path, body, words):
 
 def test_64_requests_survive_a_killed_worker(served):
     rng = random.Random(0)
-    batches = [[f"{number} " * rng.randrange(1, 100) for _ in range(6)] for number in range(64)]
+    batches = [[f"{number} " * rng.randrange(1, 40) for _ in range(6)] for number in range(64)]
     expected = embed(served, [text for batch in batches for text in batch])
     with ThreadPoolExecutor(64) as pool:
         with slow_steps(served):

@@ -48,7 +48,7 @@ class ModelView:
 
     def outline(self) -> object:
         """The parts whose change is urgent."""
-        return self.state, [(each.replica, each.engine.state) for each in self.replicas]
+        return self.state, [(each.replica, each.engine.state, sorted(each.engine.adapters)) for each in self.replicas]
 
 
 @dataclass(slots=True)

@@ -1,4 +1,4 @@
-"""A multimodal checkpoint runs as its text model. The towers for images and audio are neither loaded nor counted."""
+"""The text model of a multimodal checkpoint. `vision.py` says whether a tower is loaded beside it."""
 
 from collections.abc import Callable
 from dataclasses import replace

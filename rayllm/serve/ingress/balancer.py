@@ -12,7 +12,7 @@ from rayllm.protocol.request import Request
 
 CHUNK = 32  # tokens: how finely prefixes are compared
 GAIN = 2  # a cached token saves the request's own time, and that of those beside it
-ADAPTER_TOKENS = 1024  # the load that is worth bearing for a replica that has the adapter already
+ADAPTER_TOKENS = 512  # the load that is worth bearing for a replica that has the adapter already
 _FORKS_KEPT = 1 << 14
 
 

@@ -54,7 +54,7 @@ def origin_of(request: ResponsesRequest, reply: ResponsesReply) -> Origin:
     """Can block for long."""
     generation = reply.generation
     submission = _Submission(request.settings(), generation.request, generation.model.config.checkpoint, reply.created)
-    return Origin(request.stored_input(), codec.encode(submission))
+    return Origin(request.stored_input(generation.model), codec.encode(submission))
 
 
 class BackgroundRunner:

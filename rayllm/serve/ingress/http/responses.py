@@ -108,7 +108,8 @@ class ResponseRoutes:
     async def _keep(self, request: ResponsesRequest, size: int, tenant: str, reply: Reply) -> None:
         assert isinstance(reply, ResponsesReply)
         stored = await self._work.run(
-            size + reply.output_size, lambda: StoredResponse(encode(reply.response()), request.stored_input())
+            size + reply.output_size,
+            lambda: StoredResponse(encode(reply.response()), request.stored_input(reply.generation.model)),
         )
         await self._runner.store.put(tenant, reply.id, stored)
 
