@@ -2,7 +2,8 @@
 
     python -m benchmarks.speculation [--llama-server PATH --gguf PATH --draft-gguf PATH] [--runs N]
 
-It exits with 1 if speculation changes one of rayllm's texts, or a speed-up is below its floor.
+One rayllm server has the model with each proposer and with none, and they take turns at each prompt. It exits with 1 if
+speculation changes one of its texts, a speed-up is below its floor, or llama.cpp is faster.
 """
 
 import argparse
@@ -11,20 +12,21 @@ import statistics
 import sys
 import time
 import tomllib
+from collections import defaultdict
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
 import httpx
 
-from benchmarks.servers import OFF, add_peer_options, llama_cpp, rayllm
+from benchmarks.servers import OFF, add_peer_options, llama_cpp
 from benchmarks.workloads import print_table
-from tests.support.server import SMOL
+from tests.support.server import SMOL, start_server
 
-MODEL, MAX_TOKENS = "HuggingFaceTB/SmolLM2-1.7B-Instruct", 200
+MODEL, MAX_TOKENS = "HuggingFaceTB/SmolLM2-1.7B-Instruct", 150
 PROMPTS = tomllib.loads(Path(__file__).with_suffix(".toml").read_text())
-OURS = {"none": OFF, "ngram": None, "draft model": {"model": SMOL}}
-FLOORS = {("edit", "ngram"): 2.0, ("quote", "ngram"): 2.0, ("chat", "draft model"): 1.3}
-FLOORS |= {("chat", "ngram"): 0.97}
+OURS = {"none": OFF, "ngram": None, "draft_model": {"model": SMOL}}
+FLOORS = {("edit", "ngram"): 2.0, ("quote", "ngram"): 2.0, ("chat", "ngram"): 0.97, ("chat", "draft_model"): 1.3}
 
 
 class Reply(NamedTuple):
@@ -34,8 +36,8 @@ class Reply(NamedTuple):
     total_s: float
 
 
-def ask(url, prompt):
-    body = {"model": "smol", "messages": [{"role": "user", "content": prompt}], "max_tokens": MAX_TOKENS}
+def ask(url, model, prompt):
+    body = {"model": model, "messages": [{"role": "user", "content": prompt}], "max_tokens": MAX_TOKENS}
     body |= {"temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
     began, text, first_at = time.perf_counter(), "", None
     with httpx.stream("POST", f"{url}/v1/chat/completions", json=body, timeout=300, trust_env=False) as response:
@@ -48,11 +50,28 @@ def ask(url, prompt):
     return Reply(text, chunk["usage"]["completion_tokens"], ended - first_at, ended - began)
 
 
-def ask_all(label, server, kinds):
-    with server as url:
-        ask(url, "Say hello.")
-        replies = {kind: [ask(url, prompt) for prompt in PROMPTS[kind]] for kind in kinds}
-    print(label, {kind: f"{rate([own]):.1f}" for kind, own in replies.items()}, file=sys.stderr, flush=True)
+def ask_rayllm():
+    """The replies, by the kind of request and the proposer."""
+    models = [{"model": MODEL, "served_model_name": name, "speculative_config": each} for name, each in OURS.items()]
+    replies = defaultdict(list)
+    with start_server([each | {"max_model_len": 2048, "max_num_seqs": 4} for each in models]) as server:
+        for name in OURS:
+            ask(server.url, name, "Say hello.")
+        for kind, prompts in PROMPTS.items():
+            for prompt, name in product(prompts, OURS):
+                if name == "none" or (kind, name) in FLOORS:
+                    replies[kind, name].append(ask(server.url, name, prompt))
+    return replies
+
+
+def ask_peer(options):
+    """Likewise, by its flags too. Its lookup is not asked to chat."""
+    replies = {}
+    for name, kinds in ("ngram", ("edit", "quote")), ("draft_model", ("chat",)):
+        for flags in peer_flags(options.draft_gguf)[name]:
+            with llama_cpp(options.llama_server, options.gguf, "-np", "1", "-c", "2048", *flags) as url:
+                ask(url, "", "Say hello.")
+                replies |= {(kind, name, *flags): [ask(url, "", prompt) for prompt in PROMPTS[kind]] for kind in kinds}
     return replies
 
 
@@ -68,9 +87,8 @@ def peer_flags(draft_gguf):
     """Its defaults, and other settings that were faster on some of these prompts. Its best is compared."""
     lookup, draft = ["--spec-type", "ngram-simple"], ["--spec-type", "draft-simple", "-md", draft_gguf]
     return {
-        "none": [[]],
         "ngram": [lookup, [*lookup, "--spec-ngram-simple-size-n", "3", "--spec-ngram-simple-size-m", "8"]],
-        "draft model": [draft, [*draft, "--spec-draft-n-max", "8", "--spec-draft-p-min", "0.6"]],
+        "draft_model": [draft, [*draft, "--spec-draft-n-max", "8", "--spec-draft-p-min", "0.6"]],
     }
 
 
@@ -80,31 +98,29 @@ def main():
     parser.add_argument("--draft-gguf", help="SmolLM2-135M-Instruct as an F16 GGUF file")
     parser.add_argument("--runs", type=int, default=1, help="each with new servers; a figure is their median")
     options = parser.parse_args()
-    ours, theirs = {name: [] for name in OURS}, {}
-    for _ in range(options.runs):
-        for name, speculation in OURS.items():
-            ours[name].append(ask_all(f"rayllm, {name}", rayllm(MODEL, speculative_config=speculation), PROMPTS))
-            for flags in peer_flags(options.draft_gguf)[name] if options.llama_server else ():
-                peer = llama_cpp(options.llama_server, options.gguf, "-np", "1", "-c", "4096", *flags)
-                replies = ask_all(f"llama.cpp {' '.join(flags)}", peer, PROMPTS)
-                theirs.setdefault(name, {}).setdefault(tuple(flags), []).append(replies)
-
+    runs = [(ask_rayllm(), ask_peer(options) if options.llama_server else {}) for _ in range(options.runs)]
     rows, failed = [], False
-    for kind in PROMPTS:
-        plain = [run[kind] for run in ours["none"]]
-        for name, runs in ours.items():
-            own = [run[kind] for run in runs]
-            same = all([each.text for each in run] == [each.text for each in plain[0]] for run in own)
-            speedups = [rate(own, whole) / rate(plain, whole) for whole in (False, True)]
-            rows.append(
-                [kind, name, f"{rate(own):.1f}", *(f"{each:.2f}" for each in speedups), "yes" if same else "NO"]
-            )
-            if theirs:
-                best = max(rate([run[kind] for run in each]) for each in theirs[name].values())
-                rows[-1] += [f"{best:.1f}", f"{rate(own) / best:.2f}"]
-            failed |= not same or speedups[0] < FLOORS.get((kind, name), 0)
-    headings = ["Requests", "Drafts", "Tokens/s", "Speed-up", "With the prompt's time", "Same text"]
-    print_table(headings + ["llama.cpp", "Ratio"] * bool(theirs), rows)
+    for (kind, name), floor in FLOORS.items():
+        own, plain = ([ours[kind, each] for ours, _ in runs] for each in (name, "none"))
+        same = all([each.text for each in run] == [each.text for each in plain[0]] for run in own)
+        speedups = [rate(own, whole) / rate(plain, whole) for whole in (False, True)]
+        rows.append(
+            [
+                kind,
+                name,
+                f"{rate(plain):.1f}",
+                f"{rate(own):.1f}",
+                *(f"{each:.2f}" for each in speedups),
+                "yes" if same else "NO",
+            ]
+        )
+        best = max(
+            (rate([theirs[key] for _, theirs in runs]) for key in runs[0][1] if key[:2] == (kind, name)), default=0
+        )
+        rows[-1] += [f"{best:.1f}", f"{rate(own) / best:.2f}"] if best else ["", ""]
+        failed |= not same or speedups[0] < floor or rate(own) < best
+    headings = ["Requests", "Drafts", "Tokens/s: without", "With", "Speed-up", "With the prompt's time", "Same text"]
+    print_table([*headings, "llama.cpp", "Ratio"], rows)
     return int(failed)
 
 

@@ -325,6 +325,11 @@ class ModelConfig:
         return 0 if self.language_model_only else 32 if self.limit_mm_per_prompt is None else self.limit_mm_per_prompt
 
     @property
+    def demands_images(self) -> bool:
+        """Otherwise a vision tower that does not load leaves a text model."""
+        return bool(self.limit_mm_per_prompt or self.allowed_media_domains or self.mm_processor_kwargs)
+
+    @property
     def scaling(self) -> Autoscaling:
         """The range of its replicas, which without autoscaling is one number."""
         return self.autoscaling_config or Autoscaling(self.num_replicas, self.num_replicas)

@@ -238,8 +238,10 @@ class LLM:
             raise EngineError("This LLM has been closed. Make a new one.")
 
     def _adapter(self, lora: LoRARequest) -> Adapter:
-        if not self._config.enable_lora:
-            raise RequestError("`lora_request` needs an LLM with `enable_lora=True`.", param="lora_request")
+        if not (self._config.enable_lora and isinstance(lora, LoRARequest)):
+            raise RequestError(
+                "`lora_request` must be a LoRARequest, for an LLM with `enable_lora`.", param="lora_request"
+            )
         try:
             return checked_adapter(self._config, self._architecture, lora.lora_name, fspath(lora.lora_path))
         except ConfigError as error:

@@ -32,6 +32,7 @@ class Vision:
     num_parameters: int  # of the tower, roughly
     tile_tokens: int = 0  # the placeholders in one run, unless that depends on the image
     rope_sections: tuple[int, ...] = ()  # M-RoPE: how many frequencies turn with an image's time, rows and columns
+    levels: int = 1  # of a placeholder's encoding
 
     @property
     def bidirectional_tokens(self) -> int:
@@ -55,8 +56,13 @@ def read_vision(config: ModelConfig) -> Vision | None:
             if family == "gemma3"
             else 0
         )
-        return Vision(family, token_id, _count_parameters(values), run, _sections(values) if family == "qwen" else ())
-    except (KeyError, TypeError, ValueError) as error:
+        levels = 1 + len(values["vision_config"].get("deepstack_visual_indexes") or ())
+        return Vision(
+            family, token_id, _count_parameters(values), run, _sections(values) if family == "qwen" else (), levels
+        )
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        if not config.demands_images:
+            return None
         remedy = "Repair the file, or set `language_model_only` to serve text alone."
         raise ConfigError(
             f"The config.json of {config.model!r} does not describe its vision: {error!r}. {remedy}"

@@ -149,7 +149,7 @@ class Batcher:
                 else:
                     batch.add(sequence, 1, completes=True)
         batch.decoding = len(batch.sequences)
-        self.speculator.verify(batch)
+        self.speculator.verify(batch, shared=bool(prefilling or self.waiting))
         return prefilling
 
     def _start_next(self, batch: ScheduledBatch, pick: Callable[[], Sequence | None]) -> Sequence | None:

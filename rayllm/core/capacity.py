@@ -7,6 +7,7 @@ from rayllm.protocol.cache import KVPool
 from rayllm.protocol.step import Ready, Together
 
 STEPS_IN_FLIGHT = 2  # so that the next step is already with the workers when one ends
+_INPUTS_PER_PLACE = 16  # in the queue: a request to embed brings up to 2,048, and each needs only one step
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +36,7 @@ class Capacity:
             ready.limits.vocab_size,
             config.enable_prefix_caching and ready.together != "prompts",
             config.max_step_time_s,
-            config.max_queued_requests,
+            config.max_queued_requests * (1 if ready.generates else _INPUTS_PER_PLACE),
             config.max_queued_tokens,
             ready.together,
             config.max_loras,

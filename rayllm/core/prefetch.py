@@ -4,6 +4,7 @@ They prepare these beside their steps, while the sequence waits. The driver alon
 """
 
 from collections import Counter, OrderedDict
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from rayllm.core.capacity import Capacity
@@ -24,31 +25,44 @@ class _Cache:
 
     def __init__(self, capacity: int, dropped: list[str]) -> None:
         self.entries: OrderedDict[str, _Entry] = OrderedDict()
+        self.lacks_room = False
         self._capacity, self._dropped = capacity, dropped
 
-    def has_room(self, sizes: dict[str, int]) -> bool:
-        """A sequence that needs more than all of it may have it alone."""
+    def admits(self, sequence: Sequence, sizes: dict[str, int]) -> bool:
+        """Once one has lacked room, later ones take none, and stay off the oldest entry so that it comes free.
+
+        A sequence that needs more than all the room may have it alone.
+        """
+        new = [key for key in sizes if key not in self.entries or sequence not in self.entries[key].users]
+        if not new or not (self.lacks_room or sizes.keys() - self.entries.keys()):
+            return True
         used = {key: entry.size for key, entry in self.entries.items() if entry.users}
-        return sum((used | sizes).values()) <= self._capacity or used.keys() <= sizes.keys()
+        if self.lacks_room:
+            return all(key in used and key != next(iter(used)) for key in new)
+        self.lacks_room = sum((used | sizes).values()) > self._capacity and not used.keys() <= sizes.keys()
+        return not self.lacks_room
 
     def hold(self, sequence: Sequence, sizes: dict[str, int]) -> list[str]:
         """Returns those that are new."""
         new = [key for key in sizes if key not in self.entries]
         for key, size in sizes.items():
-            self.entries.setdefault(key, _Entry(size)).users.add(sequence)
-            self.entries.move_to_end(key)
+            if sequence not in (users := self.entries.setdefault(key, _Entry(size)).users):
+                users.add(sequence)
+                self.entries.move_to_end(key)
         excess = sum(entry.size for entry in self.entries.values()) - self._capacity if new else 0
         for key in [key for key, entry in self.entries.items() if not entry.users] if excess > 0 else ():
             if excess > 0:
                 excess -= self._drop(key)
         return new
 
-    def release(self, sequence: Sequence, keys: list[str], keep: bool) -> None:
-        for key in keys:
-            if (entry := self.entries.get(key)) and sequence in entry.users:
-                entry.users.remove(sequence)
-                if not (entry.users or (keep and entry.ready)):
-                    self._drop(key)
+    def release(self, sequence: Sequence, keys: Iterable[str], keep: bool = True) -> bool:
+        """True if it held any."""
+        held = [key for key in dict.fromkeys(keys) if key in self.entries and sequence in self.entries[key].users]
+        for key in held:
+            (entry := self.entries[key]).users.remove(sequence)
+            if not (entry.users or (keep and entry.ready)):
+                self._drop(key)
+        return bool(held)
 
     def _drop(self, key: str) -> int:
         self._dropped.append(key)
@@ -69,16 +83,21 @@ class Prefetches:
         self._running: Counter[str] = Counter()  # by adapter
         self._waiting: dict[Sequence, None] = {}
         self._closed: str | None = None  # an adapter that starts no sequence, since an earlier one waits for a slot
-        self._lacks_room: set[_Cache] = set()  # for an earlier sequence, so that later ones must not take any
         self.adapters: tuple[str, ...] = ()  # that the workers have been told to hold. Any thread may read it
 
     def ready(self, sequence: Sequence, computed: int, patient: bool) -> bool:
         """Whether it may start after `computed` tokens. If not `patient`, its first step waits for the workers."""
-        ready = True
+        ready, request = True, sequence.request
+        if not (request.adapter or request.images):
+            return True
+        if self._images.release(
+            sequence, {each.key for each in request.images} - _image_sizes(sequence, computed).keys()
+        ):
+            self._wake()  # the prefix cache has gained them
         for cache, sizes in self._needs(sequence, computed) if patient else ():
-            missing = sizes.keys() - cache.entries.keys()
-            if (missing and cache in self._lacks_room) or not cache.has_room(sizes):
-                self._lacks_room.add(cache)
+            if not cache.admits(sequence, sizes):
+                if cache.release(sequence, sizes):  # or two could each wait for what the other holds
+                    self._wake()
                 ready = False
                 break
             self._hold(sequence, cache, sizes)
@@ -122,6 +141,10 @@ class Prefetches:
                 entry.ready = True
         return self._images.entries[key].size if key in self._images.entries else 0
 
+    def awaiting_encoder(self) -> list[Sequence]:
+        """Those whose image the workers are encoding now, and so are to blame for a crash as much as a step's are."""
+        return list(next((entry.users for entry in self._images.entries.values() if not entry.ready), ()))
+
     def has_image(self, key: str) -> bool:
         return key in self._images.entries and self._images.entries[key].ready
 
@@ -138,9 +161,8 @@ class Prefetches:
         return order
 
     def _needs(self, sequence: Sequence, computed: int) -> list[tuple[_Cache, dict[str, int]]]:
-        adapter, images = sequence.request.adapter, sequence.request.images
-        sizes = {image.key: image.tokens for image in images if image.end > computed}
-        return [(self._adapters, {adapter.key: 1} if adapter else {}), (self._images, sizes)]
+        adapter = sequence.request.adapter
+        return [(self._adapters, {adapter.key: 1} if adapter else {}), (self._images, _image_sizes(sequence, computed))]
 
     def _hold(self, sequence: Sequence, cache: _Cache, sizes: dict[str, int]) -> None:
         new, request = cache.hold(sequence, sizes), sequence.request
@@ -156,4 +178,9 @@ class Prefetches:
 
     def _wake(self) -> None:
         self.woken += self._waiting
-        self._waiting, self._closed, self._lacks_room = {}, None, set()
+        self._waiting, self._closed = {}, None
+        self._adapters.lacks_room = self._images.lacks_room = False
+
+
+def _image_sizes(sequence: Sequence, computed: int) -> dict[str, int]:
+    return {image.key: image.tokens for image in sequence.request.images if image.end > computed}

@@ -344,6 +344,8 @@ class Scheduler:
             return False
         self._finish_ending()
         spans = spans_in_flight(self._in_flight)
+        encoding = (each for each in self.batcher.prefetches.awaiting_encoder() if not each.ended)
+        spans = {each: (0, len(each.tokens)) for each in encoding} | spans
         committed = committed_tokens(self.batcher.running, filter(None, (*self._in_flight, self._filling)))
         if admitting := self.batcher.admitting:
             spans = {admitting: (0, len(admitting.tokens))}

@@ -15,6 +15,7 @@ from rayllm.protocol.request import Choice, Limits, Output, Request, Sampling, U
 from rayllm.text.tokenizer import Tokenizer
 
 MAX_INPUTS = 2048  # as OpenAI has it
+_MAX_PAIRED_CHARS = 32 << 20
 _BATCH = 64  # texts that are tokenized at once
 
 Vector = NDArray[np.float32]
@@ -33,6 +34,11 @@ class PoolingJob:
     truncation_side: Literal["left", "right"] = "right"  # that loses tokens
     add_special_tokens: bool = True
     cache_salt: str = ""
+
+    @property
+    def size(self) -> int:
+        """Characters to tokenize. A query counts for each of its inputs."""
+        return sum(map(len, (*self.inputs, *(self.queries or ()))))
 
 
 class Pooled:
@@ -125,6 +131,8 @@ class Pooled:
         if keep := self._kept_tokens:
             room = max(keep - job.add_special_tokens * self._tokenizer.count_special(len(encodings) > 1), 0)
             for encoding, length in zip(encodings, _shares(list(map(len, encodings)), room), strict=True):
+                # Joining a pair would pair all the pieces that the last cut left. So that cut is of one token.
+                encoding.truncate(length + 1, direction=job.truncation_side)
                 encoding.truncate(length, direction=job.truncation_side)
         ids, types = self._tokenizer.joined(encodings, job.add_special_tokens)
         if not (self._pooling.token_types and any(types)):
@@ -167,6 +175,10 @@ def _check(job: PoolingJob, tokenizer: Tokenizer) -> Pooling:
     if not 0 < len(job.inputs) <= MAX_INPUTS:
         raise RequestError(
             f"`{job.param}` needs 1 to {MAX_INPUTS} entries, but has {len(job.inputs)}.", param=job.param
+        )
+    if job.queries and job.size > _MAX_PAIRED_CHARS:
+        raise RequestError(
+            f"The pairs come to more than {_MAX_PAIRED_CHARS} characters. Split the request.", param=job.param
         )
     if (keep := job.truncate_prompt_tokens) is not None and whole_number("truncate_prompt_tokens", keep, -1) == 0:
         problem = "`truncate_prompt_tokens` must be at least 1, or -1 to keep as many tokens as fit."

@@ -7,7 +7,7 @@ from rayllm.errors import RequestError
 from rayllm.frontend.params import SamplingParams
 from rayllm.frontend.sampling import resolve_sampling, token_ids, whole_number
 from rayllm.frontend.structured import output_grammar
-from rayllm.protocol.request import Choice, Grammar, Limits, Request, Sampling
+from rayllm.protocol.request import Choice, Grammar, Image, Limits, Request, Sampling
 from rayllm.text.chat import Chat
 from rayllm.text.images import placed
 from rayllm.text.tokenizer import Tokenizer
@@ -89,7 +89,7 @@ def prepare(
         choices += (Choice(first + draw, ids, min(wanted, context - len(ids)), draw) for draw in range(n))
     if grammar is not None and chat:
         grammar = tokenizer.chat_format(chat).after_reasoning(grammar, tokenizer.ending(choices[0].prompt))
-    images = placed(tokenizer.render(chat), choices[0].prompt, chat.images) if chat and chat.images else ()
+    images = _images(chat, choices[0].prompt, tokenizer) if chat and chat.images else ()
     return Request(request_id, tuple(choices), sampling, grammar, hashed_salt(cache_salt), images=images)
 
 
@@ -121,6 +121,13 @@ def _encode(
     except RequestError as error:
         raise RequestError(error.message, param=error.param or param) from None
     return prompt
+
+
+def _images(chat: Chat, prompt: Sequence[int], tokenizer: Tokenizer) -> tuple[Image, ...]:
+    text, sent = tokenizer.render(chat), "".join(str(message.get("content")) for message in chat.messages)
+    if any(reference in sent and reference not in text for reference in chat.images):
+        raise RequestError("The model's chat template leaves out a message that has an image.", param="messages")
+    return placed(text, prompt, chat.images)
 
 
 def _kept_tokens(truncate: int | None, context: int, reserved: int) -> int | None:

@@ -20,6 +20,7 @@ TOO_SLOW = (
     "Make it less ambiguous, and match runs of characters with terminals, not rules."
 )
 _MASKS_TO_REFILL = 40
+_DRAFTS_SHARE = 1 / 8
 
 MaskJob = Callable[[], bytes]
 
@@ -33,6 +34,10 @@ class Budget:
     def __init__(self, reserve_s: float, on_runaway: Callable[[threading.Thread], None] | None = None) -> None:
         self._reserve_s = self._left_s = reserve_s
         self._on_runaway = on_runaway
+
+    def for_drafts(self) -> "Budget | None":
+        """A draft must never cost a request its own reserve. None if a mask could run away."""
+        return None if self._on_runaway else Budget(self._reserve_s * _DRAFTS_SHARE)
 
     def check(self) -> None:
         if self._left_s < 0:

@@ -52,13 +52,16 @@ class GrammarMatcher:
         self._stops = frozenset(stop_token_ids or (self._end,))
         self._nothing = bytes(-(-self._size // 32) * 4)
         self._ended = False
-        self._budget = budget
+        self._budget, self._draft_budget = budget, budget.for_drafts()
 
     def mask(self) -> bytes:
+        return self._mask(self._budget)
+
+    def _mask(self, budget: Budget) -> bytes:
         bits = bytearray(self._nothing)
         may_end = True
         if not self._ended:
-            allowed = self._budget.spend(self._matcher.compute_bitmask)
+            allowed = budget.spend(self._matcher.compute_bitmask)
             if self._matcher.is_error():
                 raise _failure(self._matcher)
             may_end = bool(allowed[self._end >> 3] >> (self._end & 7) & 1)
@@ -94,10 +97,10 @@ class GrammarMatcher:
     def masks_after(self, drafts: Sequence[int], mask: bytes) -> list[bytes]:
         masks: list[bytes] = []
         for token in drafts:
-            if token in self._stops or not mask[token >> 3] >> (token & 7) & 1:
+            if not self._draft_budget or token in self._stops or not mask[token >> 3] >> (token & 7) & 1:
                 break
             self.advance(token)
-            masks.append(mask := self.mask())
+            masks.append(mask := self._mask(self._draft_budget))
         if masks and not self._matcher.rollback(len(masks)):
             raise _failure(self._matcher)
         return masks

@@ -197,6 +197,8 @@ def _read_model(config: ModelConfig, workload: Workload) -> Architecture:
     if workload.shared_prefix and not config.enable_prefix_caching:
         raise ConfigError("--shared-prefix saves nothing without `enable_prefix_caching`. Leave out one of the flags.")
     model = read_architecture(replace(config, load_format="dummy"))  # so a well-known model needs no files
+    if model.pooling:
+        raise ConfigError(f"{config.model!r} embeds or scores, and the planner knows only models that generate.")
     if workload.length > (config.max_model_len or model.max_positions):
         bound = (
             f"`max_model_len` is {config.max_model_len:,}"

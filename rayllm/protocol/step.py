@@ -73,6 +73,7 @@ class Ready:
     draft_timings: tuple[tuple[Proposal, float], ...] = ()  # each with its seconds
     together: Together = "nothing"
     encoding_tokens: int = 0  # of images, whose encodings it has room to keep
+    generates: bool = True  # and does not embed or score
 
 
 @dataclass(frozen=True, slots=True)

@@ -19,7 +19,7 @@ YOUNG_IN_DRIVER = 2000  # few, because the collection holds up a step
 YOUNG_IN_INGRESS = 16_000  # more than a step's tokens or a report on all requests make, so those are never visited
 
 _NEVER = (1 << 31) - 1
-_YOUNG_COLLECTIONS = 10  # of the middle generation, before a full one is worth its time
+_WORTH_COLLECTING = 1 << 15  # blocks of growth
 
 
 class GarbagePolicy:
@@ -32,11 +32,9 @@ class GarbagePolicy:
 
     def check(self) -> None:
         """Collects when that holds up no request, or when memory has grown by more than the open requests explain."""
-        gc.collect(0)  # a prompt counts as one object however long it is, so long ones must not pile up
-        if gc.get_count()[2] < _YOUNG_COLLECTIONS:
-            return
-        requests = self._open_requests()
-        if not requests or sys.getallocatedblocks() > 2 * self._live_blocks + BLOCKS_PER_REQUEST * requests:
+        gc.collect(1)  # a prompt counts as one object however long it is, so long ones must not pile up
+        requests, growth = self._open_requests(), sys.getallocatedblocks() - self._live_blocks
+        if growth > (self._live_blocks + BLOCKS_PER_REQUEST * requests if requests else _WORTH_COLLECTING):
             gc.collect()
             self._live_blocks = sys.getallocatedblocks()
 

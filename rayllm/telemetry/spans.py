@@ -29,6 +29,7 @@ _NO_ERRORS = (
     Reason.CLIENT_TOO_SLOW,
     Reason.CANCELLED,
 )
+_OPERATIONS = {"embeddings": "embeddings", "rerank": "rerank", "score": "rerank"}
 
 
 class Tracer:
@@ -102,7 +103,9 @@ def _attributes(record: Record, entry: Entry) -> _Attributes:
     if (request := record.request) is None:
         return attributes
     attributes |= {
-        "gen_ai.operation.name": "text_completion" if entry.route == "/v1/completions" else "chat",
+        "gen_ai.operation.name": "text_completion"
+        if entry.route == "/v1/completions"
+        else _OPERATIONS.get(entry.route.rpartition("/")[2], "chat"),
         "gen_ai.provider.name": "rayllm",
         "gen_ai.request.max_tokens": request.choices[0].max_tokens,
         "gen_ai.request.temperature": request.sampling.temperature,

@@ -4,6 +4,7 @@ A message's text holds a reference in place of each image, so that all which rea
 """
 
 import hashlib
+import logging
 import re
 import threading
 from collections import OrderedDict
@@ -15,7 +16,7 @@ from typing import Any
 from rayllm.config import ModelConfig
 from rayllm.errors import ConfigError, RequestError
 from rayllm.protocol.request import Image
-from rayllm.vision import FORMATS, Vision, decoded, image_processor, open_image
+from rayllm.vision import FORMATS, Vision, decoded, image_processor, open_image, read_vision
 
 _GRIDS_KEPT = 4096  # a client sends a conversation's images again with every turn
 # What each family's chat template writes for an image, and its placeholder.
@@ -97,6 +98,16 @@ class ImageReader:
             "".join(f"{edge}<row_{row + 1}_col_{column + 1}>{run}" for column in range(columns)) for row in range(rows)
         )
         return "".join(f"{line}\n" for line in lines) + "\n" * (rows > 0) + f"{edge}<global-img>{run}{edge}"
+
+
+def image_reader(config: ModelConfig) -> ImageReader | None:
+    try:
+        return ImageReader(config, vision) if (vision := read_vision(config)) else None
+    except ConfigError as error:
+        if config.demands_images:
+            raise
+        logging.getLogger(__name__).warning("%s Only text is served.", error)
+        return None
 
 
 def with_image_parts(message: dict[str, Any], images: ChatImages) -> dict[str, Any]:

@@ -24,12 +24,11 @@ from rayllm.config import ModelConfig
 from rayllm.errors import ConfigError, RequestError
 from rayllm.pooling import read_pooling
 from rayllm.text.chat import Chat, template_messages, tool_names
-from rayllm.text.images import ImageReader, expanded, with_image_parts
+from rayllm.text.images import expanded, image_reader, with_image_parts
 from rayllm.text.parsers import ChatFormat
 from rayllm.text.parsers.capabilities import repaired
 from rayllm.text.token_bytes import TokenBytes
 from rayllm.text.turns import arrangements
-from rayllm.vision import read_vision
 
 _CUT_MARGIN_TOKENS = 64  # how far from a cut in a text its tokens may differ from the whole text's
 _RENDERER_ARGUMENTS = {"self", "messages", "conversations"}
@@ -71,7 +70,7 @@ class Tokenizer:
         starts = self._known([self._hf.bos_token_id, *(source.get("bos_token_id") for source in sources)])
         self.start_id = starts[0] if starts else None
         self.pooling = read_pooling(config)
-        self.images = ImageReader(config, vision) if not self.pooling and (vision := read_vision(config)) else None
+        self.images = None if self.pooling else image_reader(config)
 
     def chat_template(self, with_tools: bool = False) -> str | None:
         """The template's source. Some models have a second one for chats with tools."""

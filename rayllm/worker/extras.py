@@ -5,6 +5,7 @@ from functools import partial
 
 from torch import Tensor
 
+from rayllm.errors import ConfigError
 from rayllm.models.interface import VisionEncoder
 from rayllm.models.lora.slots import AdapterSlots, HostAdapter
 from rayllm.models.pooler import Pooler
@@ -35,12 +36,16 @@ class Extras:
             assert self.slots is not None
             self.adapters.start(adapter.key, partial(self.slots.read, adapter), report)
         for image in order.images:
-            assert self.tower is not None
-            self.encodings.start(image.key, partial(self.tower.encode, image.data), report)
+            self.encodings.start(image.key, partial(self._encode, image.data), report)
 
     def close(self) -> None:
         self.adapters.close()
         self.encodings.close()
+
+    def _encode(self, data: bytes) -> Tensor:
+        if self.tower is None:
+            raise ConfigError("this replica could not load its vision tower, and /status says why")
+        return self.tower.encode(data)
 
     def _tick_if_encoding(self) -> None:
         if self.tower and self.tower.modules_run > self._modules_run:

@@ -45,7 +45,7 @@ def extra_bytes(config: ModelConfig, layout: Layout, value_bytes: int) -> int:
 
 
 def encoding_tokens(model: Architecture) -> int:
-    return _ENCODING_VALUES // model.hidden_size if model.vision else 0
+    return _ENCODING_VALUES // (model.hidden_size * model.vision.levels) if model.vision else 0
 
 
 def _least_chunk(config: ModelConfig, model: Architecture) -> int:

@@ -10,7 +10,7 @@ import torch
 
 from rayllm.checkpoint import metadata_folder, tokenizer_folder, weight_files
 from rayllm.config import ModelConfig
-from rayllm.errors import ConfigError, EngineError
+from rayllm.errors import ConfigError, EngineError, TransientError
 from rayllm.keeper.link import KeeperLink
 from rayllm.kernels import select
 from rayllm.kernels.base import Kernels
@@ -79,6 +79,7 @@ class Worker:
         self._runner: ModelRunner | None = None
         self._drafter: Model | DraftHead | None = None
         self._extras = Extras()
+        self._tower_notices: tuple[str, ...] = ()
         self.runs_ahead = select.uses_triton(config, self._device)  # `launch` returns before the step has run
 
     def load(self, calibrate: bool = False, keeper: KeeperLink | None = None, standby: bool = False) -> Ready:
@@ -145,13 +146,18 @@ class Worker:
             self._step_tokens,
             device.type,
             settled.dtype,
-            settled.notices + held.notices + rank.group.notices + select.kernel_notices(config, kernels),
+            settled.notices
+            + held.notices
+            + rank.group.notices
+            + self._tower_notices
+            + select.kernel_notices(config, kernels),
             timings,
             kv_id,
             warm_up.speculation,
             draft_timings,
             self._architecture.together,
             memory.encoding_tokens(self._architecture),
+            warm_up.generates,
         )
 
     def _attach(self, held: ModelMemory, settled: Settled) -> tuple[Model, Kernels, Settled]:
@@ -255,7 +261,13 @@ class Worker:
             return None
         from rayllm.models.transformers_backend.vision_tower import VisionTower
 
-        return VisionTower(self._config, self._device, kernels.activation_dtype)
+        try:
+            return VisionTower(self._config, self._device, kernels.activation_dtype)
+        except ConfigError as error:
+            if self._config.demands_images or isinstance(error, TransientError):
+                raise
+            self._tower_notices = (f"{error} Requests with images will fail.",)
+            return None
 
     def _meet(self) -> tuple[list[Layout], bool]:
         """Divide the host's cores. Return the ranks on this host, this one too, and whether it is the first."""

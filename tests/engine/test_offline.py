@@ -6,10 +6,14 @@ import subprocess
 import sys
 import threading
 
+import numpy as np
 import pytest
 
-from rayllm import LLM, EngineError, RequestError, SamplingParams, StructuredOutputsParams, TokensPrompt
-from tests.support.checkpoints import copy_tokenizer, save_llama
+from rayllm import LLM, EngineError, LoRARequest, RequestError, SamplingParams, StructuredOutputsParams, TokensPrompt
+from tests.support.adapters import save_adapter
+from tests.support.checkpoints import copy_tokenizer, oracle_logprobs, save_llama
+from tests.support.encoders import MINILM
+from tests.support.images import noise, save_vision_model, user
 from tests.support.marks import cases
 from tests.support.server import SMOL, wait_for
 
@@ -214,3 +218,27 @@ def test_the_command_line_and_worker_actors_start_without_importing_serve(module
     subprocess.run(
         [sys.executable, "-c", f"import sys, rayllm.{module}; assert {slow!r} not in sys.modules"], check=True
     )
+
+
+def test_adapters_images_and_embeddings(tmp_path):
+    greedy = SamplingParams(temperature=0, max_tokens=8)
+    with LLM(save_vision_model("Idefics3", tmp_path / "vision")) as llm:
+        first, second = llm.chat([user(noise(seed), "What?") for seed in (0, 1)], greedy, use_tqdm=False)
+        assert first.prompt_token_ids == second.prompt_token_ids
+        assert first.outputs[0].text != second.outputs[0].text
+
+    base = copy_tokenizer(save_llama(tmp_path / "base", vocab_size=49152))
+    peft, lora = save_adapter(base, tmp_path / "adapter"), LoRARequest("tuned", 1, tmp_path / "adapter")
+    with LLM(base, enable_lora=True) as llm:
+        plain, tuned = llm.generate(["Once"] * 2, greedy, use_tqdm=False, lora_request=[None, lora])
+    tokens = tuned.prompt_token_ids + tuned.outputs[0].token_ids
+    assert oracle_logprobs(peft, tokens[:-1]).argmax(-1)[-8:].tolist() == tokens[-8:] != plain.outputs[0].token_ids
+
+    with LLM(MINILM) as llm:
+        texts = ["A cat sleeps.", "Interest rates rose."]
+        query, *documents = (np.array(each.outputs.embedding) for each in llm.embed(["A kitten naps.", *texts]))
+        scores = [each.outputs.score for each in llm.score("A kitten naps.", texts)]
+        assert scores == pytest.approx([query @ each for each in documents], abs=1e-5)
+        assert scores[0] > 0.5 > scores[1]
+        with pytest.raises(RequestError, match="cannot generate"):
+            llm.generate("Once")

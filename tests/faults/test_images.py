@@ -134,9 +134,7 @@ def test_64_streams_with_pictures_of_their_own_survive_a_killed_worker(served):
 
     def start(salt):
         fields = {"extra_body": {"ignore_eos": True, "cache_salt": salt}, "max_tokens": 40}
-        return [
-            Reader(client, fields | {"messages": user(noise(seed), "What?"), "seed": seed}) for seed in range(64)
-        ]
+        return [Reader(client, fields | {"messages": user(noise(seed), "What?"), "seed": seed}) for seed in range(64)]
 
     with slow_steps(served):
         readers = start("a")

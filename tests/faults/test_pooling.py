@@ -44,7 +44,9 @@ def client(server):
 
 
 def embed(server, texts, model="embedder", **fields):
-    return np.array([each.embedding for each in client(server).embeddings.create(model=model, input=texts, **fields).data])
+    return np.array(
+        [each.embedding for each in client(server).embeddings.create(model=model, input=texts, **fields).data]
+    )
 
 
 def post(server, path, **body):
@@ -93,6 +95,8 @@ def test_scores_are_transformers_and_reranking_sorts_by_them(served):
     assert [(each["index"], each["document"]["text"]) for each in results] == [
         (at, texts[at]) for at in expected.topk(2).indices
     ]
+    pair = {"queries": "!" * 1900, "documents": "?" * 1900, "truncate_prompt_tokens": 5}
+    assert post(served, "/v1/score", model="reranker", **pair).json()["usage"]["prompt_tokens"] == 5
     cosines = post(served, "/score", model="embedder", queries=QUERY, documents=TEXTS).json()["data"]
     assert [each["score"] for each in cosines] == pytest.approx(mean_pooled(TEXTS) @ mean_pooled([QUERY])[0], abs=1e-4)
 

@@ -64,7 +64,22 @@ def test_a_real_line_parses_unchanged_or_is_refused_for_what_the_readme_lists_as
         ),
         ("--served-model-name a m", {"served_model_name": "a"}),
         ("m -dp 2 -tp 4 --kv-offloading-size 8", {"num_replicas": 2, "tensor_parallel_size": 4, "swap_space": 2}),
-        ("m -tp 2 -ep --limit-mm-per-prompt.image 0 --cudagraph-capture-sizes 1 2 4", {"tensor_parallel_size": 2}),
+        (
+            "m -tp 2 -ep --limit-mm-per-prompt.image 0 --cudagraph-capture-sizes 1 2 4",
+            {"tensor_parallel_size": 2, "limit_mm_per_prompt": 0},
+        ),
+        (
+            "m --limit-mm-per-prompt image=2,video=0 --allowed-media-domains a.test b.test",
+            {"limit_mm_per_prompt": 2, "allowed_media_domains": ("a.test", "b.test")},
+        ),
+        (
+            """m --enable-lora --lora-modules a=/x=y '{"name": "b", "path": "org/b", "base_model_name": "m"}'""",
+            {"enable_lora": True, "lora_modules": (("a", "/x=y"), ("b", "org/b"))},
+        ),
+        (
+            "m --task embed --override-pooler-config.normalize false",
+            {"runner": "pooling", "pooler_config": '{"normalize": false}'},
+        ),
         (
             """m --speculative-config '{"method": "deepseek_mtp", "draft_tensor_parallel_size": 1}' --spec-tokens 2""",
             {"speculative_config": SpeculativeConfig("mtp", num_speculative_tokens=2)},
@@ -109,7 +124,11 @@ def test_every_other_flag_is_refused_at_once_by_name_and_value():
 @pytest.mark.parametrize(
     ("line", "words"),
     [
-        ("m --task embed", "--task embed: There are no embeddings"),
+        ("m --task reward", "--task reward: A model generates, embeds or scores"),
+        ("m --lora-modules a=b", "need `enable_lora`"),
+        ("m --enable-lora --lora-modules a", "a list of `name=path`"),
+        ("m --enable-lora --lora-modules m=b", "Two models are served as 'm'"),
+        ("m --enable-lora --lora-target-modules q_proj", "An adapter is applied whole"),
         ("m --reasoning-parser other", "--reasoning-parser other: Leave it out to follow the chat template"),
         ("m -q bitsandbytes --load-format gguf", "--quantization bitsandbytes: .*\n  --load-format gguf: "),
         ("m --kv-cache-dtype fp8_e5m2", "--kv-cache-dtype fp8_e5m2: "),
@@ -119,7 +138,7 @@ def test_every_other_flag_is_refused_at_once_by_name_and_value():
         ("m -sc.prompt_lookup_min 5 -sc.prompt_lookup_max 4", "`prompt_lookup_min` is 5, which is more"),
         ("m -sc.rejection_sample_method synthetic", "`rejection_sample_method`. A draft is accepted only if"),
         ("m -sc.parallel_drafting true", "`parallel_drafting`. Drafts are made one"),
-        ("m --limit-mm-per-prompt image=2", "images"),
+        ("m --limit-mm-per-prompt video=2", "0 for video and audio"),
         ("m --structured-outputs-config.disable_any_whitespace true", "no `disable_any_whitespace`"),
         (f"m --max-logprobs {MAX_LOGPROBS + 1}", f"up to {MAX_LOGPROBS} logprobs"),
         ("m -dp 2 --num-replicas 3", "Another argument sets `num_replicas`"),
@@ -178,7 +197,7 @@ def test_vllms_key_variable_closes_a_server_that_has_no_other_key():
         "m --api-key hunter2 ''",
         "m --api-kye=hunter2",
         "m --enforce-eager hunter2",
-        "m --api-key hunter2 --enable-lora",
+        "m --api-key hunter2 --enable-eplb",
         "m --config FILE",
     ],
 )

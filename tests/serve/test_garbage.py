@@ -51,6 +51,15 @@ def test_old_garbage_is_freed_once_no_request_is_open(full_collections):
     assert full_collections[0] > 400 * 200
 
 
+def test_a_trickle_of_garbage_is_freed_too(full_collections):
+    policy = GarbagePolicy(lambda: 0, YOUNG_IN_DRIVER)
+    for _ in range(200):
+        open_request = request(500)
+        policy.check()
+        del open_request
+    assert 1 <= len(full_collections) <= 4
+
+
 def test_memory_stays_bounded_in_a_process_that_is_never_idle(full_collections):
     waiting, most = [], 0
     policy, bound = (

@@ -8,7 +8,7 @@ from rayllm.core.cost import Work
 from rayllm.protocol.request import Image, Limits
 from rayllm.text.tokenizer import Tokenizer
 from rayllm.vision import image_processor
-from tests.support.checkpoints import load_oracle
+from tests.support.checkpoints import edit_tensors, load_oracle
 from tests.support.driver import drive
 from tests.support.images import (
     MULTIMODAL,
@@ -22,6 +22,7 @@ from tests.support.images import (
 )
 from tests.support.marks import cases
 from tests.support.parity import assert_scores
+from tests.support.workers import start_ranks
 
 CHATS = [("Look: ", noise(0), "What is it?"), (noise(1, 16, 48), noise(2), "and", noise(0), "?"), ("No picture",)]
 
@@ -88,6 +89,20 @@ def test_an_image_that_a_worker_cannot_encode_fails_its_request_alone(tmp_path):
         asking.ask(*CHATS[0])
         asking.check()
         assert "an image could not be prepared" in driver.outputs[broken].failure
+
+
+def test_a_checkpoint_without_its_tower_serves_text_unless_images_were_asked_for(tmp_path):
+    edit_tensors(
+        save_vision_model("Gemma3", tmp_path), lambda all_: {k: x for k, x in all_.items() if "vision" not in k}
+    )
+    with drive(tmp_path, max_model_len=256) as driver:
+        asking = Asking(driver)
+        seeing_name, text = asking.ask(*CHATS[0]), asking.ask(*CHATS[2])
+        driver.finish()
+        assert "Cannot load the vision tower" in driver.ranks.ready.notices[-1]
+        assert (len(driver.outputs[text].tokens), "vision tower" in driver.outputs[seeing_name].failure) == (5, True)
+    with start_ranks(tmp_path, limit_mm_per_prompt=1) as ranks:
+        assert (ranks.ready.bad_config, "language_model_only" in ranks.ready.message) == (True, True)
 
 
 def test_a_placeholder_that_a_user_typed_is_text(tmp_path):

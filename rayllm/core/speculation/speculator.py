@@ -20,8 +20,8 @@ _REPAID = 2  # a draft model catches up only if the time that it should save is 
 class Speculator:
     """Of an engine without speculation, and the base of the other. It lasts for one epoch."""
 
-    def verify(self, batch: ScheduledBatch) -> None:
-        """Call it once the step has its decoding sequences."""
+    def verify(self, batch: ScheduledBatch, shared: bool) -> None:
+        """Call it once the step has its decoding sequences. `shared`: prefills want some of what is left."""
 
     def propose(self, batch: ScheduledBatch, look_ahead: Callable[[Sequence, int], int]) -> None:
         """Call it once the step is complete. `look_ahead` finds slots for up to so many more tokens."""
@@ -35,8 +35,8 @@ class DraftingSpeculator(Speculator):
         self._limits, self._capacity, self._cost, self._tuner = limits, capacity, cost, tuner
         self._catch_up = CatchUp(capacity.pool) if limits.method == "draft_model" else None
 
-    def verify(self, batch: ScheduledBatch) -> None:
-        room = min(batch.budget, self._limits.max_step_tokens - batch.decoding)
+    def verify(self, batch: ScheduledBatch, shared: bool) -> None:
+        room = min(batch.budget // (1 + shared), self._limits.max_step_tokens - batch.decoding)
         for index, sequence in enumerate(batch.sequences):
             if drafting := sequence.drafting:
                 count = min(drafting.proposed, room, sequence.num_slots - sequence.num_computed_tokens)
@@ -92,7 +92,7 @@ class DraftingSpeculator(Speculator):
                     sequence.drafting.acceptance.observe(accepted, verified, tuner.steps)
                     tuner.observe(accepted, verified)
         drafts = dict(speculated.drafts)
-        for sequence in batch.sequences[: batch.decoding] if drafts else ():
+        for sequence in batch.sequences[: batch.decoding] if drafts or batch.proposals else ():
             if sequence.drafting:
                 sequence.drafting.tokens = drafts.get(sequence.row, ())
 

@@ -72,10 +72,11 @@ def checked_adapter(config: ModelConfig, model: Architecture, name: str, path: s
     return Adapter(name, path, key, None if folder == Path(path) else folder.name)
 
 
-def configured_adapters(config: ModelConfig, model: Architecture) -> list[Adapter]:
+def check_adapters(config: ModelConfig, model: Architecture) -> None:
     if config.allowed_lora_path and not Path(config.allowed_lora_path).is_dir():
         raise ConfigError(f"`allowed_lora_path` is {config.allowed_lora_path}, which is not a folder.")
-    return [checked_adapter(config, model, name, path) for name, path in config.lora_modules]
+    for name, path in config.lora_modules:
+        checked_adapter(config, model, name, path)
 
 
 def slot_bytes(config: ModelConfig, layout: Layout, value_bytes: int) -> int:

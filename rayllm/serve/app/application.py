@@ -14,7 +14,7 @@ from rayllm.checkpoint import pinned
 from rayllm.config import ModelConfig, ServiceConfig
 from rayllm.errors import ConfigError
 from rayllm.models.families.registry import read_architecture
-from rayllm.models.lora.plan import configured_adapters
+from rayllm.models.lora.plan import check_adapters
 from rayllm.serve import ray_compat
 from rayllm.serve.app.autoscaling import scaling_options
 from rayllm.serve.app.placement import cluster_may_grow, place, service_options
@@ -56,7 +56,7 @@ def check(config: ServiceConfig) -> None:
     if len({deployment_name("", model) for model in config.models}) < len(config.models):
         raise ConfigError("Two models' names differ only in punctuation. Change one's `served_model_name`.")
     for model in config.models:
-        configured_adapters(model, read_architecture(model))
+        check_adapters(model, read_architecture(model))
     load_api_keys(config)
     otlp_protocol()
 

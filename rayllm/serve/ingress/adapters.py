@@ -1,6 +1,7 @@
 """The service's adapters. Those loaded at run time are in Ray's key-value store, so every ingress has the same."""
 
 import json
+import logging
 from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
@@ -9,7 +10,7 @@ from rayllm.checkpoint import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from rayllm.config import ModelConfig
 from rayllm.errors import ConfigError, RequestError
 from rayllm.models.families.registry import read_architecture
-from rayllm.models.lora.plan import checked_adapter, configured_adapters
+from rayllm.models.lora.plan import checked_adapter
 from rayllm.protocol.request import Adapter
 from rayllm.serve import ray_compat
 
@@ -25,12 +26,13 @@ class AdapterRegistry:
         models = list(models)
         self._prefix = f"adapter:{json.dumps(application)}:"
         self.open_models = {model.name: model for model in models if model.allowed_lora_path}
-        self.configured = {
-            adapter.name: (model.name, adapter)
-            for model in models
-            if model.lora_modules
-            for adapter in configured_adapters(model, read_architecture(model))
-        }
+        self.configured: dict[str, Found] = {}
+        for model in models:
+            for name, path in model.lora_modules:
+                try:
+                    self.configured[name] = model.name, checked_adapter(model, read_architecture(model), name, path)
+                except ConfigError as error:  # it was whole when the application was built
+                    logging.getLogger(__name__).error("This ingress cannot serve the adapter %r. %s", name, error)
         self._taken = {*self.configured, *(name for model in models for name in model.names)}
 
     def find(self, name: str) -> Found | None:

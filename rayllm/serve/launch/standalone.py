@@ -22,6 +22,7 @@ from rich.console import Console
 
 from rayllm.engine.recovery.supervision import ModelView
 from rayllm.errors import ConfigError, EngineError
+from rayllm.pooling import read_pooling
 from rayllm.protocol.channel import listen
 from rayllm.protocol.health import State
 from rayllm.serve import ray_compat
@@ -188,13 +189,21 @@ def _healthy(url: str) -> bool:
             return False
 
 
+_FIRST_REQUESTS: dict[str, tuple[str, dict[str, object]]] = {
+    "generate": ("completions", {"prompt": "The capital of France is", "max_tokens": 16}),
+    "embed": ("embeddings", {"input": "Paris is in France."}),
+    "score": ("rerank", {"query": "Where is Paris?", "documents": ["Paris is in France."]}),
+}
+
+
 def _welcome(spec: Spec, dashboard_url: str | None) -> str:
-    model = spec.service.models[0].name
-    body = json.dumps({"model": model, "prompt": "The capital of France is", "max_tokens": 16})
+    pooling = read_pooling(model := spec.service.models[0])
+    route, fields = _FIRST_REQUESTS[pooling.task if pooling else "generate"]
+    body = json.dumps({"model": model.name} | fields)
     keyed = spec.service.api_keys_file or os.environ.get("RAYLLM_API_KEYS")
     key = ' -H "Authorization: Bearer $API_KEY"' if keyed else ""
     dashboard = f"Ray dashboard: http://{dashboard_url}\n" if dashboard_url else ""
-    return f"\n{dashboard}Serving at {spec.url}/v1\n\n  curl {spec.url}/v1/completions{key} -d {shlex.quote(body)}\n"
+    return f"\n{dashboard}Serving at {spec.url}/v1\n\n  curl {spec.url}/v1/{route}{key} -d {shlex.quote(body)}\n"
 
 
 def _drain(spec: Spec) -> None:

@@ -27,6 +27,7 @@ MAX_UNSTREAMED_LOGPROBS = 1 << 21  # output tokens times (1 + alternatives), all
 # Work is sized in bytes of JSON, read or written. Small work is over sooner than a thread could take it up.
 _SMALL_BYTES = 4 << 10
 _LARGE_BYTES = 1 << 20
+_MAX_READING_IMAGES = 256  # requests. No engine has heard of them yet, so none would refuse them
 _MAX_NAME_CHARS = 256  # more than an adapter's may have
 _RUN_DELTAS = 256  # a delta for each token is bulky, so an unstreamed reply joins them in runs
 
@@ -43,6 +44,7 @@ class ModelRoutes:
         self._ordinary = ThreadPoolExecutor(4, "rayllm-text")
         self._large = ThreadPoolExecutor(1, "rayllm-large-text")
         self._decoding = ThreadPoolExecutor(2, "rayllm-images")  # a small file may hold many pixels
+        self._reading_images = 0
         self._batcher = WriteBatcher()
 
     def find(self, name: str) -> ServedModel:
@@ -89,7 +91,11 @@ class ModelRoutes:
             exchange.error_event = request.error_event
             exchange.expect_stream()
         model, limits, left_s = await self.await_model(request, exchange, client_waits)
-        shown, images = await self._read_images(request, size, model)
+        try:
+            async with asyncio.timeout(left_s()):
+                shown, images = await self._read_images(request, size, model)
+        except TimeoutError:
+            raise RequestError("The deadline passed while its images were read.", Reason.DEADLINE_EXCEEDED) from None
         reply = await self.run(
             size, lambda: request.reply(Generation.prepare(record.id, shown.job().with_images(images), model, limits))
         )
@@ -122,12 +128,21 @@ class ModelRoutes:
             return request, {}
         parts, images, loop = ImageParts(model.config), dict[str, ChatImage](), asyncio.get_running_loop()
         request, room = await self.run(size, request.referencing, parts), self._max_body_bytes - size
-        for reference, source in parts.sources.items():
-            if source.is_inline:
-                data = await self.run(len(source.url), source.inline_data)
-            else:
-                room -= len(data := await fetch(source, model.config, min(room, model.config.max_image_bytes)))
-            images[reference] = await loop.run_in_executor(self._decoding, reader.read, data, source.param)
+        if parts.sources and self._reading_images >= _MAX_READING_IMAGES:
+            problem = (
+                f"The server is too busy for this request: {self._reading_images} wait for their images to be read."
+            )
+            raise RequestError(problem, Reason.OVERLOADED, retry_after_s=1)
+        self._reading_images += 1
+        try:
+            for reference, source in parts.sources.items():
+                if source.is_inline:
+                    data = await self.run(len(source.url), source.inline_data)
+                else:
+                    room -= len(data := await fetch(source, model.config, min(room, model.config.max_image_bytes)))
+                images[reference] = await loop.run_in_executor(self._decoding, reader.read, data, source.param)
+        finally:
+            self._reading_images -= 1
         return request, images
 
     async def _stream(self, generation: Generation, reply: Reply, exchange: Exchange, keep: Keep | None) -> Reason:

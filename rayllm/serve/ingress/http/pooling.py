@@ -7,7 +7,7 @@ from functools import partial
 from rayllm.api.dialect import encode
 from rayllm.api.pooling import EmbeddingRequest, PoolingRequest, RerankRequest, ScoreRequest
 from rayllm.frontend.generate import as_submitted
-from rayllm.frontend.pooling import Pooled
+from rayllm.frontend.pooling import MAX_INPUTS, Pooled
 from rayllm.serve.ingress.http.exchange import Exchange
 from rayllm.serve.ingress.http.generating import ModelRoutes
 from rayllm.serve.ingress.http.route import Route
@@ -28,7 +28,9 @@ def pooling_routes(work: ModelRoutes) -> list[Route]:
 async def _pool(work: ModelRoutes, schema: type[PoolingRequest], exchange: Exchange) -> None:
     (request, size), record = await work.read(schema, exchange), exchange.record
     model, limits, left_s = await work.await_model(request, exchange, client_waits=True)
-    pooled = await work.run(size, lambda: Pooled(record.id, request.job(), model.tokenizer, limits))
+    job = await work.run(size, request.job)
+    size = size if len(job.inputs) > MAX_INPUTS else max(size, job.size)
+    pooled = await work.run(size, Pooled, record.id, job, model.tokenizer, limits)
     submitted = as_submitted(
         replace(pooled.request, adapter=model.adapter), record.tenant or "", request.priority, left_s()
     )

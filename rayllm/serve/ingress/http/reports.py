@@ -82,8 +82,9 @@ def report_routes(config: ServiceConfig, work: ModelRoutes, monitor: Monitor) ->
 
     async def status(exchange: Exchange) -> None:
         tokenizers = {name: model.tokenizer for name, model in work.models.items()}
+        pooling = [name for name, each in tokenizers.items() if each.pooling]
         chat_models = [name for name, each in tokenizers.items() if each.chat_template() and not each.pooling]
-        await exchange.respond(encode(await monitor.status() | {"chat_models": chat_models}))
+        await exchange.respond(encode(await monitor.status() | {"chat_models": chat_models, "pooling_models": pooling}))
 
     async def scrape(exchange: Exchange) -> None:
         text = metrics.exposition(metrics.families(config.metrics_prefix, *await monitor.figures()))

@@ -12,6 +12,8 @@ export function chatWith(model) {
   if (!conversations.has(model.name)) conversations.set(model.name, { messages: [], turns: [] });
   const conversation = Object.assign(conversations.get(model.name), { model });
   message.placeholder = model.chat ? "Send a message" : "This model has no chat template. Give it text to continue";
+  if (model.pools) message.placeholder = "This model embeds or scores texts, and does not chat";
+  message.disabled = model.pools;
   if (conversation === current) return;
   replying?.abort();
   current = conversation;

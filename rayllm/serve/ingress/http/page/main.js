@@ -27,7 +27,7 @@ function draw() {
   show(byId("requests"), requests((activity?.requests ?? []).filter((each) => [model.name, null].includes(each.model))));
   const context = model.max_model_len ? `context of ${amount(model.max_model_len)} tokens · ` : "";
   byId("about").textContent = `${context}supervisor ${model.supervisor.state}`;
-  chatWith({ ...model, chat: status.chat_models.includes(model.name) });
+  chatWith({ ...model, chat: status.chat_models.includes(model.name), pools: status.pooling_models.includes(model.name) });
 }
 
 async function refresh() {
