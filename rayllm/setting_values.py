@@ -166,6 +166,7 @@ def as_adapters(value: object) -> tuple[tuple[str, str], ...]:
         return [(found["name"], found["path"])] if {"name", "path"} <= found.keys() else list(found.items())
 
     try:
+        value = json.loads(value) if isinstance(value, str) and value.startswith("[") else value
         items = value if isinstance(value, list | tuple) else [value]
         return tuple((as_text(name), as_text(path)) for item in items for name, path in pairs(item))
     except ValueError:

@@ -104,7 +104,7 @@ def test_every_refusal_has_the_same_shape_and_an_id(api):
         (api.post(CHAT, model="gpt2"), 400, "invalid_request"),
         (api.http.get("/v1/models/gpt-4o"), 404, "model_not_found"),
         (api.http.get("/health?model=gpt-4o"), 404, "model_not_found"),
-        (api.http.post("/v1/embeddings"), 404, "unknown_url"),
+        (api.http.post("/v1/moderations"), 404, "unknown_url"),
         (api.http.get(CHAT), 405, "method_not_allowed"),
         (api.http.post(CHAT, content=b'{"model": '), 400, "invalid_json"),
         (api.http.post(CHAT, content=b"[]"), 400, "invalid_json"),

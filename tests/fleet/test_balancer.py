@@ -2,9 +2,13 @@
 
 import random
 from collections import Counter
+from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
-from rayllm.protocol.request import Choice, Request, Sampling
+import pytest
+
+from rayllm.protocol.request import Adapter, Choice, Request, Sampling
 from rayllm.serve.ingress.balancer import Balancer
 
 RNG = random.Random(0)
@@ -14,9 +18,10 @@ def words(count):
     return tuple(RNG.randrange(50_000) for _ in range(count))
 
 
-def fleet(balancer=None, restarts=0, cache_tokens=100_000):
+def fleet(balancer=None, restarts=0, cache_tokens=100_000, adapters=()):
     balancer = balancer or Balancer()
-    balancer.update({name: SimpleNamespace(restarts=restarts, prefix_cache_tokens=cache_tokens) for name in "ab"})
+    engine = partial(SimpleNamespace, restarts=restarts, prefix_cache_tokens=cache_tokens)
+    balancer.update({"a": engine(adapters=()), "b": engine(adapters=adapters)})
     return balancer
 
 
@@ -80,3 +85,11 @@ def test_a_prefix_is_forgotten_when_it_is_evicted_or_the_engine_restarts_and_is_
     assert not draws(balancer, new, salt="another")
     assert draws(fleet(balancer, cache_tokens=1024), new)
     assert not draws(fleet(balancer, restarts=1), new)
+
+
+@pytest.mark.parametrize(("load", "best"), [(400, "b"), (600, "a")])
+def test_an_adapter_draws_its_requests_until_the_wait_outweighs_loading_it(load, best):
+    balancer = fleet(adapters=("key",))
+    balancer.reported("b", load)
+    with balancer.route(replace(request((1,)), adapter=Adapter("name", "path", "key")), "ab") as route:
+        assert route.order[0] == best

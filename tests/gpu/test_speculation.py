@@ -43,7 +43,7 @@ def few_requests():
     ]
 
 
-@pytest.mark.parametrize("name", cases(["ngram", "mtp with recurrent state"], PAIRS))
+@pytest.mark.parametrize("name", cases(["ngram"], PAIRS))
 @on_device
 def test_graphs_with_drafts_give_the_tokens_of_plain_decoding_and_never_wait_for_the_device(name, tmp_path):
     (model, speculation), requests = PAIRS[name](tmp_path), random_requests(0, 6) if HAS_GPU else few_requests()

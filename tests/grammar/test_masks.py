@@ -38,7 +38,9 @@ def test_random_walks_give_json_that_fits_the_schema(model, schema):
         jsonschema.validate(json.loads(text), schema)
 
 
-@pytest.mark.parametrize("grammar", [Grammar("json_schema", json.dumps(PERSON)), DIGITS], ids=["schema", "regex"])
+@pytest.mark.parametrize(
+    "grammar", [Grammar("json_schema", json.dumps(PERSON, ensure_ascii=False)), DIGITS], ids=["schema", "regex"]
+)
 def test_masks_after_drafts_are_those_of_the_same_tokens_and_leave_the_matcher_where_it_was(model, grammar):
     for seed in range(3):
         tokens, plain, drafting = model.walk(grammar, seed), model.start(grammar), model.start(grammar)
@@ -145,3 +147,9 @@ def test_a_model_cannot_loop_in_whitespace(tiny, grammar, text):
 def test_usual_json_layouts_are_allowed(smollm, indent):
     text = json.dumps({"a": [1, {"b": "é\n"}], "c": {}}, indent=indent, ensure_ascii=False)
     assert list(smollm.allowed(smollm.after(OBJECT, text))) == [smollm.end]
+
+
+def test_a_grammar_that_may_be_ambiguous_computes_no_mask_for_a_draft(model):
+    grammar = Grammar("grammar", "start: /[0-9]{30}/")
+    matcher = model.start(grammar)
+    assert matcher.masks_after(model.walk(grammar, 0), matcher.mask()) == []

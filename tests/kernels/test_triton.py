@@ -315,7 +315,7 @@ def test_short_chunks_fill_an_h100_that_holds_a_quarter_of_llama_70b(spans, grap
     layer = mock.Mock(batch=batch, qkv=torch.zeros(len(batch.slots), 20 * 128, dtype=torch.float16))
     batch = as_in_a_graph(layer, *graph) if graph else batch
 
-    def note_range(queries, positions, cache, scales, sinks, kv_head, table, start, full_start, full_end, end, *rest):
+    def note_range(queries, positions, last, cache, scales, sinks, head, table, start, full_start, full_end, end, *_):
         ranges.append(int(end - start))
         return tl.zeros(queries.shape, tl.float32), tl.zeros(positions.shape, tl.float32)
 

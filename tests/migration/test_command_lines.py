@@ -234,7 +234,7 @@ def test_no_flag_has_two_meanings_and_each_short_form_has_one():
         entry.partition("=")[0] for table in (HARMLESS, REFUSED) for each in table.values() for entry in each.split()
     ]
     assert len(entries) == len(FLAGS)
-    assert ARITIES.keys() & SETTINGS == {"model", "served_model_name"}
+    assert ARITIES.keys() & SETTINGS == {"model", "served_model_name", "lora_modules", "allowed_media_domains"}
     own = dict.fromkeys((*SETTINGS, "help"), "value")
     for short, name in SHORT.items():
         assert name in read_line([f"-{short}=true"], own)

@@ -59,8 +59,8 @@ def load(folder, **settings):
     ("changes", "settings", "message"),
     [
         ({"architectures": ["MambaForCausalLM"]}, {"model_impl": "native"}, "'MambaForCausalLM'.*Qwen3.*GPT2LMHead"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, {}, "'LlamaForSequenceClassification'"),
-        ({"architectures": None, "model_type": "bert"}, {}, "'bert'"),
+        ({"architectures": ["LlamaForTokenClassification"]}, {}, "'LlamaForTokenClassification'"),
+        ({"architectures": None, "model_type": "electra"}, {}, "'electra'"),
         ({"architectures": None, "model_type": None}, {}, "`architectures`.*is missing"),
         (
             {"rope_parameters": {"rope_type": "longrope", "factor": 4}},

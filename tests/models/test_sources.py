@@ -81,4 +81,4 @@ def test_a_single_file_wins_over_the_shards_of_an_earlier_save(tmp_path):
 
 def test_an_adapter_is_refused_and_not_ignored(tmp_path):
     (save_family("Llama", tmp_path) / "adapter_config.json").write_text("{}")
-    assert "does not apply adapters" in refusal(tmp_path)
+    assert "name the adapter in `lora_modules`" in refusal(tmp_path)

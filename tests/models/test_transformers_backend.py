@@ -60,7 +60,7 @@ def test_a_checkpoints_own_code_is_never_run(tmp_path):
 @pytest.mark.parametrize(
     ("model_type", "changes", "message"),
     [
-        ("olmo2", {"architectures": ["Olmo2ForSequenceClassification"]}, "is Olmo2ForCausalLM"),
+        ("olmo2", {"architectures": ["Olmo2ForTokenClassification"]}, "is Olmo2ForCausalLM"),
         ("olmo2", {"hidden_size": "64"}, "cannot build it.*hidden_size"),
         ("olmo2", {"is_causal": False}, "neither causal nor a sliding window"),
         ("olmo2", {"num_hidden_layers": 0}, "no attention"),
