@@ -95,7 +95,7 @@ def test_the_three_apis_give_one_answer_and_another_picture_gives_another(served
         usage = client.messages.create(model="smol", messages=[*messages, call, result], max_tokens=1).usage
         return usage.input_tokens + usage.cache_read_input_tokens
 
-    assert tokens_with_result(block) == tokens_with_result() + 17, "a tool's screenshot is seen"
+    assert tokens_with_result(block, block) == tokens_with_result(block) + 17, "a tool's screenshot is seen"
 
 
 def test_a_bad_image_is_a_400_that_names_its_cause(served, site):

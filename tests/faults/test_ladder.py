@@ -140,7 +140,8 @@ def test_serving_goes_on_without_the_supervisor_and_it_comes_back(target, note_p
     pause_s, recoveries = target.survive(target.signal_supervisor)
     after = target.model()
     assert after["supervisor"]["pid"] != before["supervisor"]["pid"]
-    assert after["replicas"] == before["replicas"]
+    (old,), (new,) = before["replicas"], after["replicas"]
+    assert new == old | {"speculation": new["speculation"]}, "only its counts of drafts have moved"
     assert not recoveries()
     note_pause(pause_s)
 
