@@ -91,7 +91,7 @@ def test_only_a_whole_adapter_within_the_allowed_folder_loads(served, allowed, t
     assert served.http.post(UNLOAD, json={"lora_name": NAMES[0]}).status_code == 400
 
 
-@pytest.mark.parametrize("victim", cases(["replica"], ["worker"]))
+@pytest.mark.parametrize("victim", cases(["worker"], ["replica"]))
 def test_64_streams_over_8_adapters_survive(served, victim):
     def start():
         client, fields = (

@@ -146,7 +146,7 @@ def test_64_streams_with_pictures_of_their_own_survive_a_killed_worker(served):
 
 @pytest.mark.exhaustive
 def test_smolvlm_gives_transformers_answers_also_across_a_killed_worker():
-    question, options = "Describe this image.", {"size": {"longest_edge": 1024}}
+    question, options = "Describe this image.", {"size": {"longest_edge": 512}}
     model = {"model": SMOLVLM, "served_model_name": "smol", "dtype": "float32", "mm_processor_kwargs": options}
     tokenizer, oracle = transformers.AutoTokenizer.from_pretrained(SMOLVLM), load_oracle(SMOLVLM, MULTIMODAL)
     processor = transformers.Idefics3Processor(

@@ -9,13 +9,12 @@ import pytest
 from tests.support.checkpoints import copy_tokenizer, save_llama
 from tests.support.drafters import save_eagle_3, save_mtp
 from tests.support.faults import FAULT_INJECTION, slow_steps
-from tests.support.marks import cases
 from tests.support.metrics import scrape
 from tests.support.server import start_server, wait_for
 from tests.support.speculation import OFF
 from tests.support.streams import Reader, sdk
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.exhaustive]  # every other fault test has the default lookup on
 
 STREAMS, METHODS = 64, ("ngram", "draft_model", "eagle3", "mtp")
 SIZES = {"vocab_size": 49152, "max_position_embeddings": 1024}
@@ -49,7 +48,7 @@ def start(server, name):
     return [Reader(client, fields | KINDS[i % 4] | {"prompt": each, "seed": i}) for i, each in enumerate(prompts)]
 
 
-@pytest.mark.parametrize("method", cases(["mtp"], METHODS))
+@pytest.mark.parametrize("method", METHODS)
 def test_every_stream_has_the_text_usage_and_logprobs_of_plain_decoding(served, method):
     server, expected = served
 

@@ -47,7 +47,8 @@ def test_a_model_scales_from_zero_to_two_and_back_with_no_failed_request(tiny_sm
         assert not model_status(server)["recoveries"]
 
 
-@pytest.mark.parametrize("outlast_s", [0, pytest.param(HAPROXYS_OWN_LIMIT_S, marks=pytest.mark.exhaustive)])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("outlast_s", [0, HAPROXYS_OWN_LIMIT_S])
 def test_updates_lose_no_stream_however_long_and_reload_only_the_model_that_changed(tiny_smol, tmp_path, outlast_s):
     def update(*models):
         ingress = server.status()["ingress"]["id"]
