@@ -140,8 +140,8 @@ def test_serving_goes_on_without_the_supervisor_and_it_comes_back(target, note_p
     pause_s, recoveries = target.survive(target.signal_supervisor)
     after = target.model()
     assert after["supervisor"]["pid"] != before["supervisor"]["pid"]
-    (old,), (new,) = before["replicas"], after["replicas"]
-    assert new == old | {"speculation": new["speculation"]}, "only its counts of drafts have moved"
+    for old, new in zip(before["replicas"], after["replicas"], strict=True):
+        assert new == old | {"speculation": new["speculation"]}, "only its counts of drafts have moved"
     assert not recoveries()
     note_pause(pause_s)
 
