@@ -164,6 +164,7 @@ class Scheduler:
         del choices[sequence.choice.index]
         if not choices:
             del self.requests[sequence.request.id]
+            self._admission.images.forget(sequence.request.id)
         if sequence.has_output and sequence.stop_ids:
             self._lengths.observe(len(sequence.tokens) - len(sequence.choice.prompt), cut_short)
         if self._quarantine.forget(sequence):
@@ -171,8 +172,6 @@ class Scheduler:
         self._deadlines.discard(sequence)
         self.batcher.waiting.discard(sequence)
         self.batcher.running.pop(sequence, None)
-        if sequence.request.images:
-            self._admission.images.forget_ended()
         if sequence.row < 0:
             self.batcher.prefetches.release(sequence)
         elif not sequence.steps_in_flight:  # otherwise its last step's commit does this
@@ -387,8 +386,8 @@ class Scheduler:
                 del self.requests[sequence.request.id][sequence.choice.index]
         for request_id in [request_id for request_id, choices in self.requests.items() if not choices]:
             del self.requests[request_id]
+            self._admission.images.forget(request_id)
         self._quarantine.keep_only(set(self.sequences()))
-        self._admission.images.forget_ended()
         self._deadlines = Heap(lambda sequence: sequence.deadline)
         for sequence in self.sequences():
             if sequence.request.timeout_s is not None:

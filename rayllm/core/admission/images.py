@@ -18,8 +18,8 @@ class ImageCosts:
         if arrivals[0].request.images:
             self._open[arrivals[0].request.id] = arrivals
 
-    def forget_ended(self) -> None:
-        self._open = {name: own for name, own in self._open.items() if not all(each.ended for each in own)}
+    def forget(self, request_id: str) -> None:
+        self._open.pop(request_id, None)
 
     def observe(self, tokens: int, elapsed_s: float) -> None:
         if tokens:

@@ -4,6 +4,7 @@ import json
 import logging
 from collections.abc import Iterable
 from dataclasses import asdict
+from functools import cache
 from pathlib import Path
 
 from rayllm.checkpoint import ADAPTER_CONFIG, ADAPTER_WEIGHTS
@@ -26,11 +27,12 @@ class AdapterRegistry:
         models = list(models)
         self._prefix = f"adapter:{json.dumps(application)}:"
         self.open_models = {model.name: model for model in models if model.allowed_lora_path}
+        self._architecture = cache(read_architecture)
         self.configured: dict[str, Found] = {}
         for model in models:
             for name, path in model.lora_modules:
                 try:
-                    self.configured[name] = model.name, checked_adapter(model, read_architecture(model), name, path)
+                    self.configured[name] = model.name, checked_adapter(model, self._architecture(model), name, path)
                 except ConfigError as error:  # it was whole when the application was built
                     logging.getLogger(__name__).error("This ingress cannot serve the adapter %r. %s", name, error)
         self._taken = {*self.configured, *(name for model in models for name in model.names)}
@@ -55,7 +57,7 @@ class AdapterRegistry:
         self._check_name(name)
         folder, key = _allowed_folder(model, path), self._prefix + name
         try:
-            adapter = checked_adapter(model, read_architecture(model), name, str(folder))
+            adapter = checked_adapter(model, self._architecture(model), name, str(folder))
         except ConfigError as error:
             raise RequestError(str(error), param="lora_path") from None
         keys = ray_compat.list_shared(self._prefix)

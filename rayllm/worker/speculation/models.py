@@ -1,5 +1,6 @@
 """Proposers that run a model: a smaller one with the same tokens, or a head that was trained on this one's states."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -28,7 +29,7 @@ class RunnerParts:
     sample: Callable[[Tensor, Ints, Tensor], Tensor]
 
 
-class _ModelProposer(Proposer):
+class _ModelProposer(Proposer, ABC):
     """It drafts a token for all rows at a time. Those with the longest drafts come first, so the others drop out."""
 
     def __init__(self, parts: RunnerParts, forward: Forward, head: Callable[[Tensor], Tensor]) -> None:
@@ -53,13 +54,13 @@ class _ModelProposer(Proposer):
             tokens = self._parts.sample(self._head(hidden), rows, positions)
             self._parts.inputs.write(indices, positions, tokens.clamp_(min=0))
 
+    @abstractmethod
     def _first_states(self, rows: Ints, behind: Ints, computes: Ints) -> Tensor:
         """Those from which each row's first draft is drawn."""
-        raise NotImplementedError
 
+    @abstractmethod
     def _next_states(self, rows: Ints, depth: int, before: Tensor) -> Tensor:
         """Those that follow `depth` drafts."""
-        raise NotImplementedError
 
     def _run(self, rows: Ints, offsets: Ints | int, counts: Ints | int) -> tuple[Tensor, Spans]:
         """Each row computes `counts` positions, from its length plus `offsets` on."""
