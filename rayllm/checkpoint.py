@@ -1,4 +1,4 @@
-"""Finding a model's files, in a folder or on the hub. Only JSON, text and safetensors are ever fetched."""
+"""Finding a model's files: in a folder, the hub or a bucket. Only JSON, text and safetensors are ever fetched."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -230,6 +230,10 @@ def _require(config: ModelConfig, folder: Path, name: str) -> Path:
 
 
 def _download(config: ModelConfig, patterns: list[str], progress: OnBytes) -> Path:
+    if config.model.startswith(("s3://", "gs://")):
+        from rayllm import object_storage
+
+        return object_storage.download(config, patterns, progress)
     from rayllm.hub import download
 
     return download(config, patterns, progress)

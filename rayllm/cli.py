@@ -196,6 +196,24 @@ def check(
         check_machine(ModelConfig.parse({"model": "none", **given}), tensor_parallel_size, console.print)
 
 
+def run_batch(
+    ctx: typer.Context,
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="As for `serve`. It may also follow --model.")],
+    input_file: Annotated[Path, typer.Option("--input-file", "-i", metavar="IN", help="OpenAI's batch JSONL.")],
+    output_file: Annotated[Path, typer.Option("--output-file", "-o", metavar="OUT", help="A result for each line.")],
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Start afresh, whatever the output holds.")] = False,
+    **flags: object,
+) -> None:
+    """Answer a file of requests, without a server. Run it again after a kill, and it goes on where it stopped."""
+    os.environ.update({name: text for name, text in ctx.meta["environment"].items() if name == "HF_TOKEN"})
+    with exit_on_error():
+        config = ModelConfig.parse({"model": model} | {name: each for name, each in flags.items() if each is not None})
+        from rayllm.serve.batch import run
+
+        tally = run.run_batch(config, input_file, output_file, overwrite)
+    plain_console(soft_wrap=True).print(f"Results in {output_file}: {tally.done}. Errors among them: {tally.errors}.")
+
+
 def _write(path: Path, spec: Spec, force: bool) -> None:
     if path.suffix not in (".yaml", ".yml"):
         raise ConfigError(f"--write is {str(path)!r}, but `rayllm serve` knows a config by its ending. Use .yaml.")
@@ -276,6 +294,7 @@ _add(
     + [*_flags(ServiceConfig, "Service", ())],
 )
 _add(check, [flag for flag in _flags(ModelConfig, "Model") if flag.name in _CHECKED])
+_add(run_batch, _flags(ModelConfig, "Model"))
 app.command()(bench)
 
 

@@ -27,6 +27,12 @@ from rayllm.speculative_config import SpeculativeConfig
 from rayllm.vllm_flags.parser_names import REASONING_PARSERS, TOOL_CALL_PARSERS
 from rayllm.vllm_flags.translation import instead
 
+# A running replica takes a change to these without reloading.
+LIVE_SETTINGS = (
+    *("max_queued_requests", "max_queued_tokens", "max_step_time_s"),
+    *("step_timeout_s", "progress_timeout_s", "max_restarts"),
+)
+
 
 def count_flag(flag: str, text: str, minimum: int = 1) -> int:
     """For a flag that is no setting, but is written as their counts are."""
@@ -72,7 +78,7 @@ def _autoscaling(value: object) -> Autoscaling:
 class ModelConfig:
     """How to run one model. None means that rayllm chooses from the model and the machine."""
 
-    model: str = field(metadata=about(as_text, "A Hugging Face model name, or a folder."))
+    model: str = field(metadata=about(as_text, "A Hugging Face model name, a folder, or an s3:// or gs:// URL."))
     served_model_name: str | None = field(
         default=None, metadata=about(as_text, "The name that clients use. Default: as `model`.")
     )
@@ -123,7 +129,8 @@ class ModelConfig:
     load_format: str = field(
         default="auto",
         metadata=about(
-            as_choice("auto", "dummy", safetensors="auto"), "auto, or dummy for random weights, to measure speed."
+            as_choice("auto", "dummy", safetensors="auto", runai_streamer="auto"),
+            "auto, or dummy for random weights, to measure speed.",
         ),
     )
     enforce_eager: bool = field(default=False, metadata=about(as_switch, "Decode without CUDA graphs or CPU replay."))
@@ -367,7 +374,10 @@ class ServiceConfig:
         default=(), metadata=about(as_labels, "The Ray labels of the nodes for the ingress, supervisors and ledger.")
     )
     api_keys_file: str | None = field(
-        default=None, metadata=about(as_text, "A file of API keys, one to a line. See also RAYLLM_API_KEYS.")
+        default=None,
+        metadata=about(
+            as_text, "A file of API keys, one to a line, with any names and limits. See also RAYLLM_API_KEYS."
+        ),
     )
     allowed_origins: tuple[str, ...] = field(
         default=(), metadata=about(as_texts, "Web origins that may call the API (CORS). Default: none.")

@@ -10,6 +10,7 @@ class Reason(StrEnum):
     LENGTH = "length"
     INVALID_REQUEST = "invalid_request"
     OVERLOADED = "overloaded"
+    RATE_LIMITED = "rate_limited"
     CLIENT_DISCONNECTED = "client_disconnected"
     CLIENT_TOO_SLOW = "client_too_slow"
     CANCELLED = "cancelled"

@@ -14,6 +14,7 @@ os.environ.setdefault("RAY_worker_niceness", "0")
 # The groups that take longest, which start first so that neither pytest process is left to finish alone.
 LONGEST = (
     "server",
+    "teams/test_service.py",
     "faults/test_ladder.py",
     "fleet/test_nodes.py",
     "fleet/test_ingress_update.py",

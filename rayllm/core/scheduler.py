@@ -89,6 +89,15 @@ class Scheduler:
     def diagnose(self, now: float) -> Diagnosis | None:
         return self._bottlenecks.diagnose(self.batcher, now)
 
+    def reset_prefix_cache(self) -> None:
+        self.batcher.kv.blocks.forget_keys()
+        self._retained = None
+
+    def set_limits(self, capacity: Capacity) -> None:
+        """It may differ only in the bounds of the queue and of a step's time."""
+        self.batcher.capacity = capacity
+        self._admission.forget()
+
     # Requests
 
     def add(self, request: Request, constraint: Constraint | None, now: float) -> None:

@@ -26,7 +26,8 @@ def _cost(sequence: Sequence) -> int:
 class Share:
     """One tenant's part of the queue."""
 
-    served: int = 0  # tokens; the tenant with the fewest goes next
+    served: float = 0  # tokens over its weight; the tenant with the fewest goes next
+    weight: float = 1.0
     tokens: int = 0  # of the prompts that wait
     heap: Heap = field(default_factory=lambda: Heap(_turn))
 
@@ -48,7 +49,7 @@ class WaitingQueue:
         self._rows: dict[Sequence, bytes] = {}
         self._started = Heap(lambda sequence: len(sequence.tokens))
         self._by_size = Heap(lambda sequence: sequence.passing_size)
-        self._served = 0  # where the last tenant stood, so that one cannot save up turns while it is idle
+        self._served = 0.0  # where the last tenant stood, so that one cannot save up turns while it is idle
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -66,6 +67,7 @@ class WaitingQueue:
         share = self.shares.setdefault(sequence.request.tenant, Share())
         if not share:
             share.served = max(share.served, self._served)
+        share.weight = sequence.request.weight
         share.heap.push(sequence)
         self._by_size.push(sequence)
         share.tokens += len(sequence.tokens)
@@ -105,7 +107,7 @@ class WaitingQueue:
         if sequence in self._by_size.members:
             share = self.shares[sequence.request.tenant]
             self._served = min(each.served for each in self.shares.values() if each)
-            share.served += _cost(sequence)
+            share.served += _cost(sequence) / share.weight
         self.discard(sequence)
 
     def discard(self, sequence: Sequence) -> None:
@@ -143,8 +145,7 @@ class WaitingQueue:
         if sum(map(bool, self.shares.values())) <= 1:
             return order
         share, costs = share[order], (queue.size + queue.expected_len - queue.length)[order]
-        served = np.array(
-            [*(self.shares[name].served if name in self.shares else 0 for name in self.tenant_numbers), -np.inf]
-        )
+        shares = [*(self.shares.get(name, Share()) for name in self.tenant_numbers), Share(served=-np.inf)]
+        served, weights = np.array([(each.served, each.weight) for each in shares])[share].T
         before = costs.cumsum() - costs
-        return order[np.argsort(served[share] + before - before[share.searchsorted(share)], kind="stable")]
+        return order[np.argsort(served + (before - before[share.searchsorted(share)]) / weights, kind="stable")]

@@ -91,6 +91,20 @@ class Engine:
     def abort(self, request_id: str, choice: int | None = None) -> None:
         self._command(lambda: self._scheduler.abort(request_id, choice))
 
+    def reset_prefix_cache(self) -> None:
+        self._command(self._scheduler.reset_prefix_cache)
+
+    def reconfigure(self, config: ModelConfig) -> None:
+        """It may differ only in the `LIVE_SETTINGS`."""
+
+        def apply() -> None:
+            self._config = self._workers.config = config
+            self._watchdog.floor_s = config.step_timeout_s
+            if self._ready:
+                self._scheduler.set_limits(Capacity.of(config, self._ready))
+
+        self._command(apply)
+
     def obey(self, order: Order) -> bool:
         """False for an order that only the engine's owner can carry out."""
         if order.action == "restart":

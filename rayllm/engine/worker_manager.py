@@ -22,7 +22,7 @@ class WorkerManager:
     """For the engine's thread. Others may call `wake`, and read its properties."""
 
     def __init__(self, config: ModelConfig, executor: Executor, host: str) -> None:
-        self._config = config
+        self.config = config
         self._executor = executor
         self._host = host
         self._group: WorkerGroup | None = None
@@ -63,8 +63,8 @@ class WorkerManager:
 
     def replenish(self) -> None:
         """Call this once the engine has caught up, because a standby's start competes with it."""
-        while len(self._standbys) < self._config.standby_workers:
-            self._standbys.append(Standby(self._config.name, self._launch, self._standby_order, self._host))
+        while len(self._standbys) < self.config.standby_workers:
+            self._standbys.append(Standby(self.config.name, self._launch, self._standby_order, self._host))
 
     def stop(self) -> None:
         group, self._group = self._group, None
@@ -74,10 +74,10 @@ class WorkerManager:
     def failed_start(self, fault: WorkerFault) -> bool:
         """Log it at once. True if the retry will turn a feature off."""
         assert fault.failed_in is not None
-        may_help = self._config.max_restarts and not fault.bad_config
+        may_help = self.config.max_restarts and not fault.bad_config
         disabled = self.fallbacks.step_down(fault.failed_in, str(fault)) if may_help else None
         retry = f"Trying again. {disabled.describe()}" if disabled else ""
-        lines = f"{self._config.name} did not start: {fault}", retry, fault.stacks
+        lines = f"{self.config.name} did not start: {fault}", retry, fault.stacks
         logger.error("%s", "\n".join(filter(None, lines)))
         if disabled:
             self._close_standbys()
@@ -115,10 +115,10 @@ class WorkerManager:
         return self._group.processes.observe(stacks)
 
     def _launch(self) -> WorkerGroup:
-        return WorkerGroup(self._config, self._executor, self._host)
+        return WorkerGroup(self.config, self._executor, self._host)
 
     def _load(self) -> Load:
-        return Load(self.fallbacks.apply(self._config), calibrate=False, nvls=self.fallbacks.nvls)
+        return Load(self.fallbacks.apply(self.config), calibrate=False, nvls=self.fallbacks.nvls)
 
     def _standby_order(self) -> Load | None:
         keepers = self.memory.addresses if self.memory.holds_kv else ()

@@ -32,10 +32,11 @@ class ServedModel:
         return self.adapter.name if self.adapter else self.config.name
 
 
-def as_submitted(request: Request, tenant: str, priority: int, timeout_s: float | None) -> Request:
-    return replace(
-        request, tenant=tenant, priority=max(-MAX_PRIORITY, min(priority, MAX_PRIORITY)), timeout_s=timeout_s
-    )
+def as_submitted(
+    request: Request, tenant: str, priority: int, timeout_s: float | None, weight: float | None
+) -> Request:
+    priority = max(-MAX_PRIORITY, min(priority, MAX_PRIORITY))
+    return replace(request, tenant=tenant, priority=priority, timeout_s=timeout_s, weight=weight or request.weight)
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,9 +118,11 @@ class Generation:
 
         return Generation(job, model, make_request)
 
-    async def open(self, tenant: str = "", priority: int = 0, timeout_s: float | None = None) -> None:
+    async def open(
+        self, tenant: str = "", priority: int = 0, timeout_s: float | None = None, weight: float | None = None
+    ) -> None:
         """Return once an engine has admitted the request. From then on the caller must `close` it."""
-        self.request = as_submitted(self.request, tenant, priority, timeout_s)
+        self.request = as_submitted(self.request, tenant, priority, timeout_s, weight)
         try:
             self._stream = await self.model.backend.open(self.request)
         except RequestError as error:

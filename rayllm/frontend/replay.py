@@ -24,7 +24,9 @@ class ReplayedGeneration(Generation):
         self._tokens += (token for output in outputs for token in output.tokens)
         return self.assembler.feed(outputs)[0]
 
-    async def open(self, tenant: str = "", priority: int = 0, timeout_s: float | None = None) -> None:
+    async def open(
+        self, tenant: str = "", priority: int = 0, timeout_s: float | None = None, weight: float | None = None
+    ) -> None:
         """It was admitted once, so a busy model only makes it wait."""
         (choice,) = self.request.choices
         self.request = replace(self.request, choices=(replace(choice, output=tuple(self._tokens)),), resumed=True)
@@ -32,7 +34,7 @@ class ReplayedGeneration(Generation):
         patience = monotonic() + self.model.config.recovery_timeout_s
         while (left_s := deadline - monotonic()) > 0:
             try:
-                return await super().open(tenant, priority, None if timeout_s is None else left_s)
+                return await super().open(tenant, priority, None if timeout_s is None else left_s, weight)
             except RequestError as error:
                 if error.reason is not Reason.OVERLOADED or monotonic() > patience:
                     raise

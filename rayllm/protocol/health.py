@@ -9,6 +9,8 @@ from rayllm.protocol.startup import Feature
 
 SEQUENCE_TOKENS = 64  # what one sequence adds to an engine's load, which is counted in prompt tokens
 
+Command = Literal["drain", "resume", "restart", "reset_prefix_cache"]  # an admin's, for a replica
+
 
 class State(StrEnum):
     LOADING = "loading"

@@ -104,12 +104,13 @@ class Request:
     sampling: Sampling
     grammar: Grammar | None = None
     cache_salt: str = ""  # requests share cached prefixes only when their salts are equal
-    tenant: str = ""  # names the API key. Tenants get equal shares of a busy engine
+    tenant: str = ""  # names the API key. Tenants share a busy engine by their weights
     priority: int = 0  # among its tenant's requests; lower goes first
     timeout_s: float | None = None  # the time left until its deadline, if it has one
     resumed: bool = False  # another replica admitted it, so it cannot be refused for load
     adapter: Adapter | None = None
     images: tuple[Image, ...] = ()  # in order. All its choices then have one prompt
+    weight: float = 1.0  # its tenant's
 
     @property
     def cache_identity(self) -> bytes:
@@ -156,6 +157,7 @@ class Note:
     ahead: int = 0  # ADMITTED: the sequences that were waiting already. QUEUED: the requests before it
     retry_after_s: float | None = None  # REFUSED
     crash_record: CrashRecord | None = None  # CRASH_CANDIDATE: the request's record, if the replica dies next
+    replica: str = ""  # ADMITTED, as the ingress passes it on
 
 
 # These two are made for every token, so they are named tuples: several times cheaper to build and to encode.

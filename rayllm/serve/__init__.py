@@ -3,12 +3,21 @@
 import logging
 import os
 from collections.abc import Mapping
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from ray.serve import Application
 
-__all__ = ["build_app", "configure_proxies"]
+    from rayllm.serve.handle import ModelHandle, Reply
+
+__all__ = ["ModelHandle", "Reply", "build_app", "configure_proxies"]
+
+
+def __getattr__(name: str) -> object:
+    if name not in ("ModelHandle", "Reply"):
+        raise AttributeError(f"module 'rayllm.serve' has no attribute {name!r}")
+    return getattr(import_module("rayllm.serve.handle"), name)
 
 
 def build_app(args: Mapping[str, object]) -> "Application":

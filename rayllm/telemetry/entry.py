@@ -8,6 +8,16 @@ from rayllm.errors import Reason
 LIKELY_TIMEOUT_S = 5.0  # a client that leaves after this much silence has probably timed out
 
 
+def named_tenant(name: str) -> str:
+    """The tenant of a key without a name is a hash, which has no `@`."""
+    return f"@{name}"
+
+
+def key_name(tenant: str | None) -> str:
+    """Empty for a key without a name, whose hash is never shown."""
+    return tenant[1:] if tenant and tenant.startswith("@") else ""
+
+
 class Phase(Enum):
     RECEIVING = "receiving the body"
     PREPARING = "checking and tokenizing"
@@ -27,9 +37,10 @@ _ENDINGS = {
     Reason.LENGTH: "the token limit ended it",
     Reason.INVALID_REQUEST: "the server refused it as invalid",
     Reason.OVERLOADED: "the server refused it for lack of room",
+    Reason.RATE_LIMITED: "the server refused it at a limit of its API key",
     Reason.CLIENT_DISCONNECTED: "the client closed the connection",
     Reason.CLIENT_TOO_SLOW: "the server gave up on a client that stalled",
-    Reason.CANCELLED: "the client cancelled it",
+    Reason.CANCELLED: "it was cancelled",
     Reason.DEADLINE_EXCEEDED: "the server ended it at its deadline",
     Reason.REQUEST_FAILED: "the server failed it",
     Reason.POISON_REQUEST: "the server refused it because it crashes the engine",
@@ -66,6 +77,7 @@ class Entry(NamedTuple):
     recoveries: int = 0
     trace_id: str | None = None
     client_request_id: str | None = None  # printable ASCII without spaces. Many requests may have the same
+    replicas: tuple[str, ...] = ()  # that admitted it, in order
 
     def sentence(self) -> str:
         if self.reason is None:
@@ -90,7 +102,8 @@ class Entry(NamedTuple):
         if self.prefill_s or self.decode_s:
             text += f" Queue {self.queue_s:.2f} s, prefill {self.prefill_s:.2f} s, decode {self.decode_s:.2f} s."
         extras = {"Cached tokens": self.cached_tokens, "Preemptions": self.preemptions, "Recoveries": self.recoveries}
-        text += "".join(f" {name}: {count}." for name, count in extras.items() if count)
+        names = {"Key": key_name(self.tenant), "Replicas": ", ".join(self.replicas)}
+        text += "".join(f" {name}: {value}." for name, value in (extras | names).items() if value)
         return f"{text} Client's id: {self.client_request_id}" if self.client_request_id else text
 
     def document(self) -> dict[str, object]:
@@ -99,7 +112,7 @@ class Entry(NamedTuple):
         fields = {name: round(value, 4) if type(value) is float else value for name, value in self._asdict().items()}
         del fields["tenant"], fields["detail"], fields["silence_s"]
         front = {"id": self.id, "reason": self.reason, "explanation": f"{sentence[0].upper()}{sentence[1:]}."}
-        return front | fields | {"phase": self.phase.name.lower()}
+        return front | fields | {"phase": self.phase.name.lower(), "key_name": key_name(self.tenant) or None}
 
     def _place(self) -> str:
         if self.phase is not Phase.QUEUED or self.ahead is None:

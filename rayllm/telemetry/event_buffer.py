@@ -1,7 +1,7 @@
 """One ingress's requests and counts, until the collector has them."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from itertools import repeat
 from typing import Any
@@ -61,7 +61,7 @@ class EventBuffer:
         return record
 
     def close(self, record: Record) -> Entry:
-        self._open.pop(record, None)
+        self.forget(record)
         if record.routine:
             return record.entry()
         if self.trace:
@@ -71,8 +71,16 @@ class EventBuffer:
         return entry
 
     def forget(self, record: Record) -> None:
-        """The request goes on in another ingress, which will end it."""
+        """The request has ended, or goes on in another ingress, which will end it."""
         self._open.pop(record, None)
+        release, record.release, record.cancel = record.release, None, None
+        if release:
+            release(record)
+
+    def cancel(self, request_ids: Collection[str]) -> None:
+        for record in [each for each in self._open if each.id in request_ids] if request_ids else ():
+            if record.cancel:
+                record.cancel()
 
     def batch(self, complete: bool) -> EventBatch:
         complete = complete or len(self._ended) == UNSENT_KEPT  # else a request whose end was dropped would stay open

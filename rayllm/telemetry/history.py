@@ -4,12 +4,14 @@ import logging
 from collections import Counter, deque
 from typing import NamedTuple
 
+from rayllm.telemetry.entry import Entry, key_name
 from rayllm.telemetry.request_store import RequestStore
 
 logger = logging.getLogger("rayllm.summary")
 
 KEPT = 300
 SUMMARY_S = 10.0
+_LISTED = 40  # requests
 
 
 class Sample(NamedTuple):
@@ -29,6 +31,15 @@ class Sample(NamedTuple):
     gap_s: float
 
 
+class Activity(NamedTuple):
+    """What the page shows to one tenant, or to an admin."""
+
+    samples: dict[str, list[Sample]]  # by model
+    ended: list[Entry]
+    open: list[Entry]
+    usage: dict[str, dict[str, Counter[str]]]
+
+
 class History:
     def __init__(self, store: RequestStore, now: float) -> None:
         self._store = store
@@ -40,6 +51,15 @@ class History:
         for model, samples in self.samples.items():
             samples.append(self._sample(model, now))
             self._summarize(model, samples[-1])
+
+    def activity(self, tenant: str | None, since: float) -> Activity:
+        """Keys without a name are counted together, so none of them is shown that sum, unless the API is open."""
+        samples = {name: [one for one in kept if one.at > since] for name, kept in self.samples.items()}
+        usage = self._store.metrics.usage()
+        if tenant:
+            own = key_name(tenant)
+            usage = {model: {own: keys[own]} for model, keys in usage.items() if own and own in keys}
+        return Activity(samples, self._store.recent(tenant, _LISTED), self._store.oldest_open(tenant, _LISTED), usage)
 
     def _sample(self, model: str, now: float) -> Sample:
         metrics, health = self._store.metrics, self._store.health[model]

@@ -4,6 +4,8 @@ from bisect import bisect_left
 from collections import Counter
 from dataclasses import dataclass, field
 
+from rayllm.telemetry.entry import key_name
+
 _GAPS_S = (0.001, 0.0025, 0.005, 0.0075, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 5, 10, 30, 80)
 _WAITS_S = (0.005, 0.02, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 60, 120, 240, 480, 960, 1920)
 _TOKENS = (*(digit * 10**power for power in range(6) for digit in (1, 2, 5)), 10**6)
@@ -25,6 +27,10 @@ COUNTERS = {
     "spec_decode_num_accepted_tokens_per_pos": (("position",), "Accepted draft tokens, by their place in the draft."),
     "restarts": (("cause",), "Restarts of an engine's loop or workers, and replicas lost."),
     "requests_resumed": ((), "Times that a request went on after a fault of its engine, or on another ingress."),
+    "key_requests": (("key_name", "reason"), "`requests_ended`, by the name of the API key."),
+    "key_prompt_tokens": (("key_name",), "`prompt_tokens`, likewise."),
+    "key_cached_tokens": (("key_name",), "`prefix_cache_hits`, likewise."),
+    "key_generation_tokens": (("key_name",), "`generation_tokens`, likewise."),
 }
 # name -> (upper bounds, what it measures)
 HISTOGRAMS: dict[str, tuple[tuple[float, ...], str]] = {
@@ -65,6 +71,32 @@ class MetricsDelta:
     def histogram(self, name: str, model: str) -> Histogram:
         if (found := self.histograms.get((name, model))) is None:
             found = self.histograms[name, model] = Histogram(HISTOGRAMS[name][0])
+        return found
+
+    def count_end(self, model: str | None, tenant: str | None, reason: str) -> None:
+        self.counters["requests_ended", model or "", reason] += 1
+        self.counters["key_requests", model or "", key_name(tenant), reason] += 1
+
+    def count_tokens(self, model: str | None, tenant: str | None, prompt: int, cached: int, output: int) -> None:
+        """Totals and keys' shares are counted only here, together, so they always add up."""
+        counters, model, key = self.counters, model or "", key_name(tenant)
+        counters["prefix_cache_queries", model] += prompt
+        for total, share, count in (
+            ("prompt_tokens", "key_prompt_tokens", prompt),
+            ("prefix_cache_hits", "key_cached_tokens", cached),
+            ("generation_tokens", "key_generation_tokens", output),
+        ):
+            if count:
+                counters[total, model] += count
+                counters[share, model, key] += count
+
+    def usage(self) -> dict[str, dict[str, Counter[str]]]:
+        """By model and key name: requests, those refused at a limit, and tokens."""
+        found: dict[str, dict[str, Counter[str]]] = {}
+        for (name, model, *labels), count in self.counters.items():
+            if name.startswith("key_"):
+                own = found.setdefault(model, {}).setdefault(labels[0], Counter())
+                own["rate_limited" if labels[1:] == ["rate_limited"] else name.removeprefix("key_")] += count
         return found
 
     def add(self, other: "MetricsDelta") -> None:

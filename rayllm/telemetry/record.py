@@ -5,7 +5,7 @@ import re
 import secrets
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from time import monotonic
 from typing import Protocol
 
@@ -15,6 +15,8 @@ from rayllm.telemetry.entry import Entry, Phase
 from rayllm.telemetry.metrics_delta import MetricsDelta
 
 logger = logging.getLogger("rayllm.requests")
+
+CANCELLED_BY_ADMIN = "An admin of the server cancelled the request."
 
 _SERVERS_FAULTS = (
     Reason.REQUEST_FAILED,
@@ -55,6 +57,9 @@ class Record:
         self.tenant: str | None = None
         self.model: str | None = None
         self.streams = False
+        self.replicas: tuple[str, ...] = ()
+        self.cancel: Callable[[], None] | None = None  # whoever runs the request sets it, for an admin
+        self.release: Callable[[Record], None] | None = None  # called as it leaves this ingress
         self.request: Request | None = None
         self.trace_context: dict[str, str] = {}
         self.trace_id: str | None = None
@@ -103,7 +108,7 @@ class Record:
     def resume(self, entry: Entry) -> None:
         """Go on from the last that the collector heard from another ingress, all of which has been counted."""
         self.tenant, self.model, self.received_at = entry.tenant, entry.model, entry.received_at
-        self.client_request_id = entry.client_request_id
+        self.client_request_id, self.replicas = entry.client_request_id, entry.replicas
         self.started_s = self.admitted_s = monotonic() - max(time.time() - entry.received_at, entry.duration_s)
         self.phase, self._entered_s = Phase.RECOVERING, self.started_s + entry.duration_s
         self._spent_s |= {Phase.QUEUED: entry.queue_s, Phase.PREFILL: entry.prefill_s}
@@ -159,14 +164,15 @@ class Record:
     def count_tokens(self) -> None:
         """Add to the counters what the request has gained since the last call."""
         if (usage := self._usage) and self._first_token_s is not None:
-            counters, model = self._sink.metrics.counters, self.model or ""
-            prompt, cached, output = self._counted
+            before = self._counted
             # After `resume`, it may be behind what was counted.
-            self._counted = usage.prompt_tokens, max(usage.cached_tokens, cached), max(usage.completion_tokens, output)
-            counters["prompt_tokens", model] += usage.prompt_tokens - prompt
-            counters["prefix_cache_queries", model] += usage.prompt_tokens - prompt
-            counters["prefix_cache_hits", model] += self._counted[1] - cached
-            counters["generation_tokens", model] += self._counted[2] - output
+            self._counted = (
+                usage.prompt_tokens,
+                max(usage.cached_tokens, before[1]),
+                max(usage.completion_tokens, before[2]),
+            )
+            gained = (now - then for now, then in zip(self._counted, before, strict=True))
+            self._sink.metrics.count_tokens(self.model, self.tenant, *gained)
 
     def entry(self) -> Entry:
         now, usage, spent_s = self._ended_s or monotonic(), self._usage, self._spent_s.copy()
@@ -196,12 +202,15 @@ class Record:
             recoveries=self._recoveries,
             trace_id=self.trace_id,
             client_request_id=self.client_request_id,
+            replicas=self.replicas,
         )
 
     def _note(self, note: Note, choice: int) -> None:
         counters, model = self._sink.metrics.counters, self.model or ""
         if note.event in (Event.ADMITTED, Event.QUEUED):
             self._ahead = note.ahead
+            if note.replica and note.replica not in self.replicas[-1:]:
+                self.replicas = (*self.replicas[-_MARKS_KEPT:], note.replica)
             if not self._running:
                 self.enter(Phase.QUEUED)
         elif note.event is Event.STARTED:
@@ -248,7 +257,7 @@ class Record:
 
     def _count_end(self) -> None:
         metrics, model, reason = self._sink.metrics, self.model or "", str(self.reason)
-        metrics.counters["requests_ended", model, reason] += 1
+        metrics.count_end(model, self.tenant, reason)
         if self.admitted_s is None:
             return
         self.count_tokens()

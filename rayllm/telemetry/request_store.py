@@ -1,5 +1,6 @@
 """The service's recent requests and its totals. It has no I/O but the log, and Unix time is an argument."""
 
+import heapq
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping
 from copy import deepcopy
@@ -103,7 +104,7 @@ class RequestStore:
             entry = ending or entry._replace(
                 reason=Reason.INGRESS_LOST, duration_s=max(entry.duration_s, now - entry.received_at)
             )
-            self.metrics.counters["requests_ended", entry.model or "", str(entry.reason)] += 1
+            self.metrics.count_end(entry.model, entry.tenant, str(entry.reason))
             self._keep(entry)
             log_end(entry)
 
@@ -130,18 +131,23 @@ class RequestStore:
                     self.metrics.counters["restarts", model, Cause.REPLICA_LOST.value] += 1
         _trim(seen)
 
-    def find(self, request_id: str, tenant: str) -> Entry | None:
-        """By the server's id, or else the latest request that the client gave this id."""
+    def find(self, request_id: str, tenant: str | None) -> Entry | None:
+        """By the server's id, or else the latest request that the client gave this id. None is every tenant."""
         places = (self._ended, self._detached, *(requests.open for requests in self._ingresses.values()))
         entry = next((place[request_id] for place in places if request_id in place), None)
-        if entry and entry.tenant == tenant:
+        if entry and tenant in (None, entry.tenant):
             return entry
-        named = [each for each in self.open_entries() if (each.tenant, each.client_request_id) == (tenant, request_id)]
-        ended = self._by_client_id.get((tenant, request_id))
-        return max([*named, ended] if ended else named, key=lambda each: each.received_at, default=None)
+        ended = self._by_client_id.values() if tenant is None else [self._by_client_id.get((tenant, request_id))]
+        named = (each for each in chain(self.open_entries(), ended) if each and each.client_request_id == request_id)
+        own = (each for each in named if tenant in (None, each.tenant))
+        return max(own, key=lambda each: each.received_at, default=None)
 
-    def recent(self, tenant: str, count: int) -> list[Entry]:
-        return list(islice((entry for entry in reversed(self._ended.values()) if entry.tenant == tenant), count))
+    def recent(self, tenant: str | None, count: int) -> list[Entry]:
+        return list(islice((each for each in reversed(self._ended.values()) if tenant in (None, each.tenant)), count))
+
+    def oldest_open(self, tenant: str | None, count: int) -> list[Entry]:
+        own = (each for each in self.open_entries() if tenant in (None, each.tenant))
+        return heapq.nsmallest(count, own, key=lambda each: each.received_at)
 
     def open_entries(self) -> Iterator[Entry]:
         return chain(self._detached.values(), *(requests.open.values() for requests in self._ingresses.values()))
@@ -161,12 +167,10 @@ class RequestStore:
         if ending.reason in (Reason.STOP, Reason.LENGTH):
             counters["request_success", model, str(ending.reason)] += 1
         if reported.first_token_s is not None:
-            counters["generation_tokens", model] += max(ending.output_tokens - reported.output_tokens, 0)
+            self.metrics.count_tokens(model, ending.tenant, 0, 0, max(ending.output_tokens - reported.output_tokens, 0))
         elif ending.first_token_s is not None:
-            counters["generation_tokens", model] += ending.output_tokens
-            counters["prompt_tokens", model] += ending.prompt_tokens
-            counters["prefix_cache_queries", model] += ending.prompt_tokens
-            counters["prefix_cache_hits", model] += ending.cached_tokens
+            tokens = ending.prompt_tokens, ending.cached_tokens, ending.output_tokens
+            self.metrics.count_tokens(model, ending.tenant, *tokens)
 
     def _keep(self, entry: Entry) -> None:
         if entry.tenant is None:  # no key could read it, and it must not push out those that one can
@@ -186,7 +190,7 @@ class RequestStore:
     def _start_at_zero(self) -> None:
         """Prometheus misses the first increase of a series that it has not seen before."""
         values: dict[str, Iterable[str]] = {"reason": Reason, "finished_reason": ("stop", "length"), "cause": Cause}
-        values["position"] = ()  # only an engine knows how long its drafts may be
+        values["position"] = values["key_name"] = ()  # which only an engine, or an ingress, knows
         for model in self.health:
             for name, (labels, _) in COUNTERS.items():
                 for rest in [(str(value),) for value in values[labels[0]]] if labels else [()]:

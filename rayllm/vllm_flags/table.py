@@ -135,7 +135,7 @@ REFUSED = {
         tool_parser_plugin= reasoning_parser_plugin= io_processor_plugin= logits_processors=...
         logits_processor_pattern= worker_cls=auto worker_extension_cls= scheduler_cls= model_class_overrides=
         additional_config= override_neuron_config= middleware= tool_server=""",
-    "There are no admin routes. To free idle GPUs, set `min_replicas: 0` in `autoscaling_config`": """
+    "No admin route does this. To free idle GPUs, set `min_replicas: 0` in `autoscaling_config`": """
         enable_sleep_mode weight_transfer_config= profiler_config= checkpoint_prepare_on_startup
         enable_tokenizer_info_endpoint""",
     "There is no TLS, gRPC or Unix socket. Put a proxy or an Ingress in front": """
@@ -168,6 +168,8 @@ SHORT = {
     "sc": "speculative_config",
     "O": "optimization_level",
     "h": "help",
+    "i": "input_file",
+    "o": "output_file",
 }
 
 

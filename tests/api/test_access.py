@@ -6,7 +6,7 @@ import pytest
 
 from rayllm.config import ServiceConfig
 from rayllm.errors import ConfigError
-from rayllm.serve.ingress.http.access import load_api_keys
+from rayllm.serve.teams.keys import digest, load_api_keys
 from tests.support.api import CHAT, HELLO, Api, error_of
 from tests.support.scripted import listening, scripted_app
 
@@ -66,9 +66,9 @@ def test_only_configured_origins_get_cors(guarded):
 def test_keys_come_from_the_environment_and_a_file(monkeypatch, tmp_path):
     (tmp_path / "keys").write_text("# the team\nb\n\n  c \r\n")
     monkeypatch.delenv("RAYLLM_API_KEYS", raising=False)
-    assert load_api_keys(ServiceConfig(())) == ()
+    assert load_api_keys(ServiceConfig(())) == {}
     monkeypatch.setenv("RAYLLM_API_KEYS", "a,b")
-    assert load_api_keys(ServiceConfig((), api_keys_file=str(tmp_path / "keys"))) == ("a", "b", "c")
+    assert list(load_api_keys(ServiceConfig((), api_keys_file=str(tmp_path / "keys")))) == [*map(digest, "abc")]
 
 
 @pytest.mark.parametrize(("content", "cause"), [(None, "Cannot read"), ("# none\n", "no key"), ("a secret", "a space")])

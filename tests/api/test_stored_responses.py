@@ -92,7 +92,7 @@ def test_cancelling_stops_the_engine_keeps_the_text_and_can_be_repeated(scripted
     assert scripted.openai.responses.cancel(made) == cancelled
     last = events_after(scripted, made)[-1]
     assert last["response"]["status"] == "cancelled"
-    assert " cancelled: the client cancelled it" in wait_for(lambda: endings(made))[0]
+    assert " cancelled: it was cancelled" in wait_for(lambda: endings(made))[0]
     check_spec("ResponseStreamEvent", last)
 
 

@@ -27,12 +27,13 @@ TRAFFIC = {
 }
 
 
-def queued(traffic, rows, blocks, count=4000, tenants=1):
+def queued(traffic, rows, blocks, count=4000, tenants=1, weights=(1, 1, 1)):
     rng, capacity = random.Random(0), Capacity(KVPool(blocks), rows, 2048, VOCAB, False, 0.2, 1 << 20, 1 << 30)
     scheduler = Scheduler(capacity, CostModel(), 0.0)
     for number in range(count):
         length, output = TRAFFIC[traffic](rng, number / count)
         options = {"tenant": str(rng.randrange(tenants)), "priority": rng.randrange(tenants)}
+        options["weight"] = weights[int(options["tenant"])]
         request = Request(str(number), (Choice(0, (1,) * length, output),), Sampling(seed=0), **options)
         scheduler.add(request, None, number / 100)
     return scheduler.batcher
@@ -55,7 +56,7 @@ def test_throughput_predicts_what_the_simulator_would(monkeypatch, traffic, rows
 
 @pytest.mark.parametrize("tenants", [1, 3])
 def test_the_queue_is_listed_in_the_order_in_which_it_starts(tenants):
-    waiting = queued("mixed", 8, 1000, count=300, tenants=tenants).waiting
+    waiting = queued("mixed", 8, 1000, count=300, tenants=tenants, weights=(1, 2, 0.5)).waiting
     for _ in range(50):
         waiting.start(waiting.first())
     listed, arrivals, started = waiting.ordered(), waiting.columns(()).arrival.tolist(), []
@@ -80,3 +81,9 @@ def test_urgent_arrivals_make_no_request_in_a_long_queue_late(monkeypatch):
     world.settle()
     for each in clients.values():
         assert Counter(client.reason for client in each).keys() == {Reason.LENGTH, Reason.OVERLOADED}
+
+
+def test_tenants_start_tokens_in_proportion_to_their_weights():
+    first = queued("mixed", 8, 1000, count=3000, tenants=2, weights=(1, 3)).waiting.ordered()[:1000]
+    light, heavy = (sum(each.expected_len for each in first if each.request.tenant == name) for name in "01")
+    assert 2.8 < heavy / light < 3.2

@@ -110,7 +110,10 @@ def test_64_streams_over_8_adapters_survive(served, victim):
     wait_for(lambda: len(ready_replicas(served)) == 2, 180, "two replicas")
     assert idle_scrape(served)("requests_resumed_total") > resumed
     if victim == "replica":
-        with slow_steps(served):
-            readers = start()
-            wait_for(lambda: all(each["adapters"] for each in ready_replicas(served).values()), what="the new one's")
-        assert [each.outcome() for each in readers] == expected
+
+        def both_serve():  # Serve routes to a new replica a moment after its engine is ready
+            with slow_steps(served):
+                assert [each.outcome() for each in start()] == expected
+            return all(each["adapters"] for each in ready_replicas(served).values())
+
+        wait_for(both_serve, 120, "the new one's adapters")

@@ -24,7 +24,7 @@ class _Tail:
 
     job: Job
     priority: int
-    tenants: int  # that take turns until it starts
+    tenants: float  # that take turns until it starts, each by its weight over this one's
     slack_s: float  # the least among the sequences that are unfinished by then
     added_s: float = 0.0  # how far later arrivals have moved the end of this queue
 
@@ -50,10 +50,12 @@ class Forecast:
         self._least_slack_s, self._longest = float(self._slacks_s.min(initial=math.inf)), timeline.longest_prefill
         self._added_at_worst_s = 0.0  # by later arrivals
         self._tails: dict[str, _Tail] = {}
+        weights = {batcher.waiting.tenant_numbers[name]: each.weight for name, each in batcher.waiting.shares.items()}
         for tenant, share in batcher.waiting.shares.items():
             if len(share) * MAX_DRIFT >= 1 and (last := timeline.last.get(batcher.waiting.tenant_numbers[tenant])):
                 job, priority = last
-                tenants = sum(other.start_s >= job.start_s for other, _ in timeline.last.values())
+                later = (number for number, (other, _) in timeline.last.items() if other.start_s >= job.start_s)
+                tenants = sum(weights.get(number, 1.0) for number in later) / share.weight
                 least_s = float(self._slacks_s[self._finish_s >= job.first_token_s].min(initial=math.inf))
                 self._tails[tenant] = _Tail(job, priority, tenants, least_s)
 

@@ -105,6 +105,12 @@ class BlockPool:
             del self._unconfirmed[block]
             self.cache(block, key)
 
+    def forget_keys(self) -> None:
+        """No block that is cached now can be found again. Sequences keep those that they hold."""
+        for table in self._block_of, self._key_of, self._unconfirmed:
+            table.clear()
+        self.swap.clear()
+
     def end_step(self) -> tuple[Copies, Copies]:
         """The copies out and in, for the step that is now complete."""
         self.step += 1

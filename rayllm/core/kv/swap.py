@@ -44,6 +44,10 @@ class SwapSpace:
     def fetch(self, key: bytes, block: int) -> None:
         self._in.append((block, self._stored[key]))
 
+    def clear(self) -> None:
+        self._empty += self._stored.values()
+        self._stored.clear()
+
     def stored_before(self, step: int) -> dict[bytes, int]:
         return {key: block for key, block in self._stored.items() if self._written_in[block] < step}
 

@@ -52,7 +52,7 @@ class Watchdog:
     """
 
     def __init__(self, floor_s: float, cost: CostModel, observe: Callable[[bool], list[Activity]]) -> None:
-        self._floor_s = floor_s
+        self.floor_s = floor_s
         self._cost = cost
         self._observe = observe
         self._unanswered: deque[Work] = deque()
@@ -97,14 +97,14 @@ class Watchdog:
         predicted_s = self._cost.rates.of(self._unanswered[0])
         if silence is None:
             # A GPU's host queues all the layers at once, so a healthy step is silent for as long as it runs.
-            usual_s = _LOOK_S if on_cpu else max(_LOOK_S, min(2 * predicted_s, self._floor_s))
+            usual_s = _LOOK_S if on_cpu else max(_LOOK_S, min(2 * predicted_s, self.floor_s))
             if now - self._heard_at >= usual_s:
                 self._silence = _Silence(now, self._observe(False), usual_s)
             return None
         before = silence.seen
         silence.look(self._observe(False), on_cpu, now)
-        idle = silence.idle_s >= max(self._floor_s - _LOOK_S, _LOOK_S)
-        if not idle and silence.counted_s < max(self._floor_s, HANG_FACTOR * predicted_s):
+        idle = silence.idle_s >= max(self.floor_s - _LOOK_S, _LOOK_S)
+        if not idle and silence.counted_s < max(self.floor_s, HANG_FACTOR * predicted_s):
             return None
         seen = self._observe(True)
         pairs = zip(before, seen, strict=True)

@@ -72,7 +72,7 @@ def _load(config: ModelConfig, dtype: torch.dtype) -> Any:
                 text.layer_types = []
             verbosity = transformers.logging.get_verbosity()
             transformers.logging.set_verbosity(logging.ERROR)  # or it lists the text model's tensors
-            transformers.logging.disable_progress_bar()
+            transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
             try:
                 if config.load_format == "dummy":
                     model, found = auto.from_config(whole, dtype=dtype), {}

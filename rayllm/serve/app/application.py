@@ -11,21 +11,21 @@ from ray import serve
 from ray.serve.exceptions import RayServeException
 
 from rayllm.checkpoint import pinned
-from rayllm.config import ModelConfig, ServiceConfig
+from rayllm.config import LIVE_SETTINGS, ModelConfig, ServiceConfig
 from rayllm.errors import ConfigError
 from rayllm.models.families.registry import read_architecture
 from rayllm.models.lora.plan import check_adapters
 from rayllm.serve import ray_compat
 from rayllm.serve.app.autoscaling import scaling_options
 from rayllm.serve.app.placement import cluster_may_grow, place, service_options
-from rayllm.serve.app.versions import one_replica, restarted_by, stamped
+from rayllm.serve.app.versions import one_replica, restarted_by, stamped, without
 from rayllm.serve.control.serve_status import INGRESS, deployment_name
 from rayllm.serve.control.supervisor import Supervisor
 from rayllm.serve.ingress.deployment import Ingress
-from rayllm.serve.ingress.http.access import load_api_keys
 from rayllm.serve.launch.spec import CALLBACK, FAST_PATH, behind_haproxy, has_proxy_extension
 from rayllm.serve.replica.deployment import ModelReplica
 from rayllm.serve.replica.ray_executor import replica_options
+from rayllm.serve.teams.keys import load_api_keys
 from rayllm.serve.telemetry.collector import Collector
 from rayllm.telemetry.tracing import otlp_protocol
 
@@ -122,14 +122,16 @@ def _replicas(model: ModelConfig, config: ServiceConfig, supervisor: serve.Appli
         name=deployment_name("model", model),
         request_router_config={"request_router_class": "rayllm.serve.ingress.router:ReplicaRouter"},
         max_surge_percent=model.max_surge_percent or 0,
+        user_config={name: getattr(model, name) for name in LIVE_SETTINGS}
+        | {"shutdown_timeout_s": config.shutdown_timeout_s},
         graceful_shutdown_timeout_s=config.shutdown_timeout_s + _KILL_GRACE_S,
         **scaling_options(model.num_replicas, model.autoscaling_config),
         **replica_options(model),
         **_common(config),
     )
-    arguments = one_replica(model), config.shutdown_timeout_s
-    deployment = restarted_by(_with_env_vars(deployment, config), config.log_format, config.env_vars, *arguments)
-    return deployment.bind(*arguments, supervisor)
+    fixed = without(one_replica(model), LIVE_SETTINGS)
+    deployment = restarted_by(_with_env_vars(deployment, config), config.log_format, config.env_vars, fixed)
+    return deployment.bind(one_replica(model), config.shutdown_timeout_s, supervisor)
 
 
 def _with_env_vars(deployment: serve.Deployment, config: ServiceConfig) -> serve.Deployment:

@@ -19,6 +19,7 @@ _NOT_A_REPLICAS = (
     *("num_replicas", "autoscaling_config", "max_surge_percent", "served_model_aliases"),
     *("chat_template", "default_chat_template_kwargs", "tool_call_parser", "reasoning_parser"),
     *("generation_config", "override_generation_config", "seed"),
+    *("request_timeout_s", "recovery_timeout_s", "max_image_bytes"),
 )
 
 
@@ -30,8 +31,12 @@ def restarted_by(deployment: serve.Deployment, *parts: object) -> serve.Deployme
 
 def one_replica(model: ModelConfig) -> ModelConfig:
     """Without the settings that a running replica has no use for, so that changing them restarts none."""
+    return without(model, _NOT_A_REPLICAS)
+
+
+def without(model: ModelConfig, settings: tuple[str, ...]) -> ModelConfig:
     default = ModelConfig(model.model)
-    return replace(model, **{name: getattr(default, name) for name in _NOT_A_REPLICAS})
+    return replace(model, **{name: getattr(default, name) for name in settings})
 
 
 def stamped(model: ModelConfig) -> ModelConfig:

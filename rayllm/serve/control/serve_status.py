@@ -5,7 +5,7 @@ import re
 from typing import Literal
 
 from ray import serve
-from ray.serve.schema import DeploymentStatusOverview
+from ray.serve.schema import ApplicationStatus, ApplicationStatusOverview, DeploymentStatusOverview
 
 from rayllm.config import ModelConfig
 
@@ -32,6 +32,15 @@ async def removed(model: ModelConfig) -> bool:
     return await _overview(deployment_name("supervisor", model)) is None
 
 
+async def being_deleted() -> bool:
+    application = await _application()
+    return application is None or application.status == ApplicationStatus.DELETING
+
+
+async def _application() -> ApplicationStatusOverview | None:
+    return (await asyncio.to_thread(serve.status)).applications.get(serve.get_replica_context().app_name)
+
+
 async def _overview(deployment: str) -> DeploymentStatusOverview | None:
-    application = (await asyncio.to_thread(serve.status)).applications.get(serve.get_replica_context().app_name)
+    application = await _application()
     return application.deployments.get(deployment) if application else None

@@ -10,12 +10,15 @@ import ray
 
 from rayllm.engine.recovery.policy import Order
 from rayllm.engine.recovery.supervision import LOST_S, FailoverStats, Heartbeat, ModelView, Supervision
-from rayllm.protocol.health import State
+from rayllm.errors import Reason, RequestError
+from rayllm.protocol.health import Command, State
+from rayllm.serve.control.commands import Commands, Issued
 from rayllm.serve.control.serve_status import scaled_to_zero
 from rayllm.serve.lifecycle import log_through_serve, pulse, repeat, wait_until
 from rayllm.serve.rpc import find_actor
 
 WATCH_S = 1.0  # the longest that `watch` waits for a change
+COMMAND_S = 30.0  # and that `command` waits for the replicas
 _TICK_S = 0.5
 
 
@@ -26,21 +29,41 @@ class Supervisor:
         log_through_serve()
         self._deployment = deployment
         self._supervision = Supervision(max_restarts)
+        self._commands = Commands()
         self._changed = asyncio.Event()
         self._to_kill: set[str] = set()  # actors, until they are gone
         self._ticked_at = time.time()
         self._tasks = [repeat(self._tick, _TICK_S), *([repeat(self._check_scaled_to_zero, 1)] if may_sleep else [])]
 
-    async def heartbeat(self, beat: Heartbeat) -> tuple[Order | None, dict[str, float]]:
-        """Returns what the replica must do, and the poison list."""
+    async def heartbeat(self, beat: Heartbeat) -> tuple[Order | None, dict[str, float], Issued | None]:
+        """Returns what the replica must do, the poison list, and an admin's command."""
         order = self._supervision.heartbeat(beat, time.time())
         # A replica that is given up before it has ever served fails its own start, which tells Serve the cause.
         if order and (
             order.action == "replace" or (order.action == "give_up" and beat.engine.state is not State.LOADING)
         ):
             self._kill_replica(beat, order.cause)
+        if self._commands.acknowledge(beat.replica, beat.command_done) == "restart":
+            self._supervision.retire(beat.replica)
+            self._to_kill.add(beat.actor)
         self._announce()
-        return order, self._supervision.poison.entries()
+        return order, self._supervision.poison.entries(), self._commands.next(beat.replica)
+
+    async def command(self, replica: str | None, command: Command) -> RequestError | bool:
+        """For one replica, or for all. True once it is done."""
+        replicas = self._supervision.replicas
+        ready = {name for name, beat in replicas.items() if beat.engine.state is State.READY}
+        if command == "drain" and replica in ready and all(map(self._commands.leaving, ready - {replica})):
+            problem = "No other replica of the model is ready, so its requests would have nowhere to go. Add one first."
+            return RequestError(problem, code="last_replica")
+        issued = {name: self._commands.issue(name, command) for name in replicas if replica in (None, name)}
+
+        def done() -> bool:
+            return not any(self._commands.is_pending(*each) for each in issued.items())
+
+        await wait_until(done, self._changed, COMMAND_S)
+        late = f"A replica has not done it within {COMMAND_S:g} s. It still will, unless it is replaced first."
+        return done() or RequestError(late, Reason.DEADLINE_EXCEEDED)
 
     async def deregister(self, replica: str) -> None:
         self._supervision.retire(replica)
@@ -74,6 +97,7 @@ class Supervisor:
                 await asyncio.to_thread(ray.kill, actor)
             else:
                 self._to_kill.remove(name)
+        self._commands.keep_only(set(self._supervision.replicas))
         self._ticked_at = time.time()
         self._announce()
 

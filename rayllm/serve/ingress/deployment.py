@@ -2,7 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
+from contextlib import aclosing
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import ray
@@ -15,6 +17,8 @@ from rayllm.frontend.resume import ResumingBackend
 from rayllm.serve.app.autoscaling import NEED
 from rayllm.serve.control.serve_status import any_ingress, removed
 from rayllm.serve.garbage import YOUNG_IN_INGRESS, keep_collecting
+from rayllm.serve.ingress.control import ServiceControl
+from rayllm.serve.ingress.http.direct import Piece, post
 from rayllm.serve.ingress.memory import keep_trimming
 from rayllm.serve.ingress.model_client import ModelClient
 from rayllm.serve.ingress.status import ServiceMonitor
@@ -22,14 +26,18 @@ from rayllm.serve.lifecycle import log_through_serve, repeat, wait_for_drain
 from rayllm.serve.proxy.deregistration import wait_until_deregistered
 from rayllm.serve.proxy.limits import ProxyLimits
 from rayllm.serve.responses.client import StoreClient
+from rayllm.serve.teams.keyring import POLL_S, Keyring
+from rayllm.serve.teams.quotas import Quotas
 from rayllm.serve.telemetry.reporter import TelemetryReporter
 from rayllm.serve.watchdog import watch_event_loop
 from rayllm.telemetry.event_buffer import EventBuffer
+from rayllm.telemetry.record import Record
 from rayllm.telemetry.tracing import open_tracer
 
 if TYPE_CHECKING:
     from rayllm.serve.responses.background import BackgroundRunner
 
+_LEDGER_S = 1.0  # after which this ingress decides alone whether a team is within its limits
 _TARGET_CORES = 0.5  # its event loop can use one at most, and streams stutter well before that
 
 
@@ -54,21 +62,32 @@ class Ingress:
         self._tracer = await asyncio.to_thread(open_tracer, ingress)
         self._events = EventBuffer(self._tracer.export if self._tracer else None)
         self._reporter = TelemetryReporter(ingress, self._events, collector)
-        monitor = ServiceMonitor(ingress, self._models, self._reporter, built_at)
+        self._monitor = ServiceMonitor(ingress, self._models, self._reporter, built_at)
+        self._keyring = await asyncio.to_thread(Keyring, config, application)
+        if config.api_keys_file:
+            self._reloading = repeat(partial(asyncio.to_thread, self._keyring.reload), POLL_S)
+        ask_ledger = partial(self._reporter.ask, "limits", ingress, timeout_s=_LEDGER_S)
+        self._quotas = Quotas(ask_ledger, config.num_ingress_replicas)
         self._store = StoreClient(ingress, self._reporter.ask_store)
         self._background: BackgroundRunner | None = None
-        self._app = await asyncio.to_thread(self._create_app, config, monitor, application)
+        self._app = await asyncio.to_thread(self._create_app, config, application)
         # While an update loads another checkpoint, the ingress that has the old one's tokenizer goes on serving.
         while any(model.superseded for model in self._models.values()) and await any_ingress("RUNNING"):  # noqa: ASYNC110
             await asyncio.sleep(0.5)
         if self._background:
-            self._background.start()
+            self._background.start(self._adopted)
         await asyncio.to_thread(ProxyLimits.of(config).publish, application)
         watch_event_loop("The ingress")
         self._trimming = keep_trimming()
         self._collecting = keep_collecting(lambda: self._events.open_requests, YOUNG_IN_INGRESS)
         self._draining = asyncio.create_task(self._drain(ingress, config.shutdown_timeout_s))
         self._asked_at = time.monotonic(), time.process_time()
+
+    async def post(self, path: str, body: bytes, headers: Mapping[str, str]) -> AsyncIterator[Piece]:
+        """For `ModelHandle`."""
+        async with aclosing(post(self._app, path, body, headers)) as pieces:
+            async for piece in pieces:
+                yield piece
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         (then, used_s), self._asked_at = self._asked_at, (time.monotonic(), time.process_time())
@@ -86,7 +105,7 @@ class Ingress:
 
         return with_proxy_check(self._app)
 
-    def _create_app(self, config: ServiceConfig, monitor: ServiceMonitor, application: str) -> ASGIApp:
+    def _create_app(self, config: ServiceConfig, application: str) -> ASGIApp:
         # Imported here because they are slow to load, and the process that builds the application needs none.
         from rayllm.frontend.generate import ServedModel
         from rayllm.serve.ingress.http.app import create_app
@@ -102,11 +121,17 @@ class Ingress:
         }
         if config.response_store_bytes:
             self._background = BackgroundRunner(config, self._store, served, self._events)
-        return create_app(config, served, monitor, self._events, self._background, application)
+        teams = self._keyring, self._quotas, ServiceControl(self._models, self._reporter)
+        return create_app(config, served, self._monitor, self._events, self._background, application, *teams)
+
+    def _adopted(self, record: Record) -> None:
+        if team := next((each for each in self._keyring.keys.values() if each.tenant == record.tenant), None):
+            self._quotas.adopt(team, record)
 
     async def _drain(self, ingress: str, timeout_s: float) -> None:
         """Serve stops new requests and waits for the open ones. Those still open at the timeout are told why."""
-        await wait_for_drain(lambda: wait_until_deregistered(ingress))
+        if not await wait_for_drain(lambda: wait_until_deregistered(ingress)):
+            self._monitor.stopping = True
         self._store.stop_adopting()
         for model in self._models.values():
             model.draining = True

@@ -11,9 +11,9 @@ from rayllm.config import ModelConfig
 from rayllm.engine.recovery.supervision import FailoverStats, Heartbeat, ModelView
 from rayllm.errors import Reason, RequestError
 from rayllm.frontend.resume import Interrupted
-from rayllm.protocol.health import State
+from rayllm.protocol.health import Command, State
 from rayllm.protocol.request import Limits, Request
-from rayllm.serve.control.supervisor import WATCH_S
+from rayllm.serve.control.supervisor import COMMAND_S, WATCH_S
 from rayllm.serve.ingress.balancer import Balancer
 from rayllm.serve.ingress.token_receiver import Attempt, IngressLink, TokenReceiver
 from rayllm.serve.lifecycle import repeat
@@ -108,6 +108,13 @@ class ModelClient:
 
     async def refresh(self) -> None:
         self._accept(await ask(self._supervisor.view.remote(), timeout_s=1))
+
+    async def command(self, replica: str | None, command: Command) -> None:
+        outcome = await ask(self._supervisor.command.remote(replica, command), COMMAND_S + 2)
+        if outcome is None:
+            raise RequestError("The model's supervisor is down. Try again.", Reason.ENGINE_UNAVAILABLE, retry_after_s=1)
+        if isinstance(outcome, RequestError):
+            raise outcome
 
     def shut_down(self, message: str) -> None:
         self._shutdown = RequestError(message, Reason.SHUTDOWN)

@@ -1,6 +1,7 @@
 """What `/health`, `/status` and the other reports answer."""
 
 import asyncio
+import contextlib
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
@@ -8,6 +9,7 @@ from typing import Any
 
 from rayllm.engine.recovery.supervision import Heartbeat
 from rayllm.protocol.health import State
+from rayllm.serve.control.serve_status import being_deleted
 from rayllm.serve.ingress.model_client import ModelClient
 from rayllm.serve.telemetry.collector import health_of
 from rayllm.serve.telemetry.reporter import TelemetryReporter
@@ -19,6 +21,7 @@ class ServiceMonitor:
     def __init__(
         self, ingress: str, models: Mapping[str, ModelClient], reporter: TelemetryReporter, built_at: float
     ) -> None:
+        self.stopping = False  # the whole service is, and not only this ingress for an update
         self._built_at = built_at
         self._ingress = ingress
         self._models = models
@@ -42,8 +45,16 @@ class ServiceMonitor:
     async def status(self) -> dict[str, object]:
         refreshes = (model.refresh() for model in self._models.values())
         pid, *_ = await asyncio.gather(self._reporter.ask("pid", timeout_s=1), *refreshes)
+        clients = self._models.values()
+        if not all(
+            each.view.state is State.READY and each.view.supervisor_pid and not each.draining for each in clients
+        ):
+            with contextlib.suppress(Exception):  # the controller may be gone too
+                self.stopping = self.stopping or await asyncio.wait_for(being_deleted(), 1)
+        override = {"state": "stopping", "detail": "the server is stopping"} if self.stopping else {}
         return {
-            "models": [_model(model) for model in self._models.values()],
+            "stopping": self.stopping,
+            "models": [_model(model) | override for model in clients],
             "ingress": {"id": self._ingress, "pid": os.getpid()},
             "ledger": {"state": "up" if pid else "down", "pid": pid},
         }
@@ -52,11 +63,11 @@ class ServiceMonitor:
         answer: tuple[Totals, dict[str, ModelHealth]] | None = await self._reporter.ask("totals")
         return answer or (None, {name: health_of(model.view) for name, model in self._models.items()})
 
-    async def find(self, request_id: str, tenant: str) -> Sequence[Entry] | None:
+    async def find(self, request_id: str, tenant: str | None) -> Sequence[Entry] | None:
         found: list[Entry] | None = await self._reporter.ask("find", request_id, tenant)
         return found
 
-    async def activity(self, tenant: str, since: float) -> Any:
+    async def activity(self, tenant: str | None, since: float) -> Any:
         return await self._reporter.ask("activity", tenant, since)
 
 

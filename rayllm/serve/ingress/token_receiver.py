@@ -96,7 +96,7 @@ class Attempt:
 
     def push(self, output: Output, link: IngressLink) -> None:
         if output.note and output.note.event is Event.ADMITTED:
-            self.link = link
+            self.link, output = link, output._replace(note=replace(output.note, replica=link.peer))
         if self.error is not None or output.choice in self._dropped:
             return
         if output.reason is not None:

@@ -31,7 +31,7 @@ _HARMLESS_SCALING = (
     *("smoothing_factor", "upscale_smoothing_factor", "downscale_smoothing_factor"),
 )
 _NO_PLUGINS = "rayllm runs only its own classes."
-_NO_STORAGE = "There is no loading from object storage. Copy the model to a folder that every node has."
+_SOURCES = "Give a hub name, a folder, or an s3:// or gs:// URL, alone or as `bucket_uri`."
 _REFUSED = {
     "lora_config": "Set `enable_lora` and `lora_modules` or `allowed_lora_path` in `engine_kwargs`.",
     "prefill_config": FLAGS["kv_transfer_config"].reason,
@@ -141,8 +141,11 @@ class _Reader:
     def _source(self, loading: _Section) -> dict[str, Any]:
         if (name := loading.take("model_id")) is None:
             raise ConfigError(f"`{loading.path}model_id` is missing. It is the name that clients use.")
-        if isinstance(source := loading.take("model_source", name), Mapping) or "://" in str(source):
-            loading.refuse("model_source", _NO_STORAGE)
+        source = loading.take("model_source", name)
+        if isinstance(source, Mapping) and {key for key, value in source.items() if value} == {"bucket_uri"}:
+            source = source["bucket_uri"]
+        if isinstance(source, Mapping) or ("://" in str(source) and not str(source).startswith(("s3://", "gs://"))):
+            loading.refuse("model_source", _SOURCES)
         model = {"model": source, "served_model_name": name, "tokenizer": loading.take("tokenizer_source")}
         loading.close()
         return model

@@ -21,7 +21,7 @@ from rayllm.engine.recovery.supervision import Heartbeat
 from rayllm.errors import ConfigError, Reason, RequestError
 from rayllm.grammar.compiler import GrammarCompiler
 from rayllm.protocol.channel import Address
-from rayllm.protocol.health import EngineStatus, Fault, Scope, State
+from rayllm.protocol.health import Command, EngineStatus, Fault, Scope, State
 from rayllm.protocol.request import Output, Request
 from rayllm.serve.app.autoscaling import NEED
 from rayllm.serve.control.serve_status import any_ingress
@@ -50,11 +50,14 @@ class ModelReplica:
         self._actor = str(ray.get_runtime_context().get_actor_name())
         self._node = ray.util.get_node_ip_address()
         self._supervisor = supervisor
+        self._config, self._shutdown_timeout_s = config, shutdown_timeout_s
         self._checkpoint = config.checkpoint
         self._loop = asyncio.get_running_loop()
         self._changed = asyncio.Event()
         self._poison = PoisonList()
-        self._draining = False
+        self._stopping = False
+        self._drained = False  # by an admin
+        self._command_begun = self._command_done = ""
         self._given_up: str | None = None  # why, if its first start has failed for good
         self._executor = RayExecutor(config, self._id)
         self._engine = Engine(config, self._executor, self._deliver, self._notify, self._id, self._node)
@@ -70,7 +73,12 @@ class ModelReplica:
             await asyncio.to_thread(self._grammars.load_vocabulary)
         await self._await_own_ingress()
         self._tasks.append(keep_collecting(self._sender.deliveries.__len__, YOUNG_IN_DRIVER))
-        self._tasks.append(asyncio.create_task(self._drain(shutdown_timeout_s)))
+        self._tasks.append(asyncio.create_task(self._drain()))
+
+    async def reconfigure(self, settings: dict[str, Any]) -> None:
+        settings = dict(settings)
+        self._shutdown_timeout_s = settings.pop("shutdown_timeout_s")
+        self._engine.reconfigure(replace(self._config, **settings))
 
     async def wake(self) -> None:
         """A call for Serve to hold while it starts a replica."""
@@ -128,6 +136,10 @@ class ModelReplica:
         await asyncio.sleep(_REPORT_FAILURE_S)
         raise ConfigError(cause)
 
+    @property
+    def _draining(self) -> bool:
+        return self._stopping or self._drained
+
     def _status(self) -> EngineStatus:
         status = self._engine.status()
         if self._given_up:
@@ -178,21 +190,39 @@ class ModelReplica:
             fault = Fault(0, Scope.REPLICA, "a node that held some of the replica's workers was lost", None, 0)
             status = replace(status, fault=fault)
         poison = self._poison.entries()
-        beat = Heartbeat(self._id, self._actor, os.getpid(), self._node, status, poison, self._checkpoint)
-        order, poison = await ask(self._supervisor.heartbeat.remote(beat), timeout_s=2) or (None, {})
+        beat = Heartbeat(
+            self._id, self._actor, os.getpid(), self._node, status, poison, self._checkpoint, self._command_done
+        )
+        order, poison, issued = await ask(self._supervisor.heartbeat.remote(beat), timeout_s=2) or (None, {}, None)
+        if issued and issued[0] != self._command_begun:
+            self._command_begun = issued[0]
+            self._commanded = asyncio.create_task(self._carry_out(*issued))
         self._poison.merge(poison, time.time())
         if order and order.action == "give_up" and status.state is State.LOADING:
             self._given_up = order.cause
         elif order:
             self._engine.obey(order)
 
-    async def _drain(self, timeout_s: float) -> None:
-        if not await wait_for_drain():
-            timeout_s = min(timeout_s, _SIGTERM_S)
-        self._draining = True
+    async def _carry_out(self, command_id: str, command: Command) -> None:
+        if command == "reset_prefix_cache":
+            self._engine.reset_prefix_cache()
+        else:
+            self._drained = command != "resume"
+            if self._drained:
+                await self._report()  # so that no ingress sends them straight back
+                self._hand_over()
+        self._command_done = command_id
         self._changed.set()
-        await asyncio.sleep(timeout_s)
+
+    async def _drain(self) -> None:
+        ordered = await wait_for_drain()
+        self._stopping = True
+        self._changed.set()
+        await asyncio.sleep(self._shutdown_timeout_s if ordered else min(self._shutdown_timeout_s, _SIGTERM_S))
+        self._hand_over()
+
+    def _hand_over(self) -> None:
         if self._sender.deliveries:
-            logger.info("Stopping: handing %d requests over to other replicas.", len(self._sender.deliveries))
+            logger.info("Handing %d requests over to other replicas.", len(self._sender.deliveries))
         for request_id in list(self._sender.deliveries):
             self._sender.close(request_id, finished=False)

@@ -67,7 +67,8 @@ class BackgroundRunner:
         self._events = events
         self._runs: set[asyncio.Task[None]] = set()
 
-    def start(self) -> None:
+    def start(self, adopted: Callable[[Record], None] = lambda record: None) -> None:
+        self._adopted = adopted
         self.store.start(self._adopt)
 
     async def submit(self, reply: ResponsesReply, origin: Origin, record: Record) -> bytes:
@@ -104,6 +105,7 @@ class BackgroundRunner:
     def _adopt(self, handover: Handover) -> None:
         record = self._events.begin(handover.entry.id, handover.entry.route)
         record.resume(handover.entry)
+        self._adopted(record)
         journal = Journal(record, handover.origin, handover.events, handover.steps, handover.response)
         self.store.take_over(journal)
         self._spawn(journal, lambda: self._resume(journal, handover.losses))

@@ -5,7 +5,7 @@ import asyncio
 from rayllm.errors import Reason, RequestError
 from rayllm.serve.responses.messages import Origin, Update
 from rayllm.serve.responses.store import size_of
-from rayllm.telemetry.record import Record
+from rayllm.telemetry.record import CANCELLED_BY_ADMIN, Record
 
 
 class Journal:
@@ -15,6 +15,7 @@ class Journal:
         loop = asyncio.get_running_loop()
         self.id = record.id
         self.record = record
+        record.cancel = lambda: self.interrupt(RequestError(CANCELLED_BY_ADMIN, Reason.CANCELLED))
         self.origin = origin
         self.events = events
         self.steps = steps

@@ -17,18 +17,19 @@ from rayllm.serve.garbage import YOUNG_IN_INGRESS, keep_collecting
 from rayllm.serve.lifecycle import log_through_serve, pulse, repeat, wait_until
 from rayllm.serve.responses.service import ResponseService
 from rayllm.serve.rpc import ask, find_actor
+from rayllm.serve.teams.limits import Account, Accounts, Ask, Verdict
 from rayllm.serve.telemetry.ray_metrics import RayMetrics
 from rayllm.telemetry.entry import Entry
 from rayllm.telemetry.event_buffer import EventBatch
-from rayllm.telemetry.history import History, Sample
+from rayllm.telemetry.history import Activity, History
 from rayllm.telemetry.metrics import families
 from rayllm.telemetry.request_store import ModelHealth, RequestStore, Totals
 
 LISTEN_S = 5.0  # the longest that `listen` waits for a flush request
 FLUSH_WAIT_S = 2.0  # the longest that a reader waits for the ingresses
+CANCEL_S = 5.0  # and that `cancel` waits for the request's end
 _LATE_S = 0.5  # after which Ray is asked whether the ingress is alive
 _IDLE_REFRESH_S = 5.0
-_RECENT = 40
 
 FlushId = tuple[str, int]  # the collector process that asked, and the flush's number
 
@@ -56,6 +57,8 @@ class Collector:
         self._store = RequestStore(supervisors, config.max_request_records, time.time())
         self._history = History(self._store, time.time())
         self._responses = ResponseService(config, self._store, self._flush_ingresses)
+        self._accounts = Accounts()
+        self._cancelling: list[str] = []
         self._supervisors = supervisors
         self._ray_metrics = RayMetrics()
         self._flush_id: FlushId = (secrets.token_hex(4), 0)
@@ -66,10 +69,10 @@ class Collector:
         self._tasks = [repeat(self._tick, 1), repeat(self._reap, _LATE_S), repeat(self._export, _IDLE_REFRESH_S)]
         self._tasks.append(keep_collecting(lambda: self._store.in_flight, YOUNG_IN_INGRESS))
 
-    async def listen(self, heard: FlushId | None) -> FlushId:
-        """The latest flush request, as soon as it is not the one given."""
+    async def listen(self, heard: FlushId | None) -> tuple[FlushId, list[str]]:
+        """The latest flush request, as soon as it is not the one given, and the requests to cancel."""
         await wait_until(lambda: self._flush_id != heard, self._flush_requested, LISTEN_S)
-        return self._flush_id
+        return self._flush_id, self._cancelling
 
     async def report(self, ingress: str, actor: str, batch: EventBatch, answers: FlushId | None) -> bool:
         self._store.take(ingress, batch)
@@ -84,13 +87,30 @@ class Collector:
         self._ingresses.setdefault(ingress, _IngressState(actor))  # so that its death is noticed from the first call
         return await getattr(self._responses, method)(*args)
 
+    async def limits(self, ingress: str, changed: dict[str, Account], asks: list[Ask]) -> tuple[list[Verdict], int]:
+        return self._accounts.exchange(ingress, changed, asks, time.time()), max(len(self._ingresses), 1)
+
+    async def cancel(self, request_id: str) -> list[Entry]:
+        """As `find`, once the request has ended."""
+        found, deadline = await self.find(request_id, None), time.monotonic() + CANCEL_S
+        for own_id in [entry.id for entry in found]:
+            self._cancelling.append(own_id)
+            try:
+                while found and found[0].reason is None and time.monotonic() < deadline:
+                    await asyncio.sleep(0.05)
+                    found = await self.find(own_id, None)
+            finally:
+                self._cancelling.remove(own_id)
+        return found
+
     async def deregister(self, ingress: str) -> None:
+        self._accounts.lose(ingress, time.time())
         self._responses.lose(ingress)
         self._store.lose(ingress, time.time())
         self._ingresses.pop(ingress, None)
         pulse(self._answered)
 
-    async def find(self, request_id: str, tenant: str) -> list[Entry]:
+    async def find(self, request_id: str, tenant: str | None) -> list[Entry]:
         """A list of one or none, since `ask` gives None for no answer."""
         entry = self._store.find(request_id, tenant)
         if entry is None or entry.reason is None or entry.id != request_id:  # a client's id may have a later request
@@ -102,9 +122,8 @@ class Collector:
         await self._refresh()
         return self._store.totals(), self._store.health
 
-    async def activity(self, tenant: str, since: float) -> tuple[dict[str, list[Sample]], list[Entry]]:
-        samples = {name: [one for one in kept if one.at > since] for name, kept in self._history.samples.items()}
-        return samples, self._store.recent(tenant, _RECENT)
+    async def activity(self, tenant: str | None, since: float) -> Activity:
+        return self._history.activity(tenant, since)
 
     async def pid(self) -> int:
         return os.getpid()

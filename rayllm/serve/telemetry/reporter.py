@@ -53,7 +53,8 @@ class TelemetryReporter:
             await self.ask("deregister", self._ingress, timeout_s=1)
 
     async def _listen(self) -> None:
-        flush_id = await self.ask("listen", self._heard, timeout_s=LISTEN_S + 2)
+        flush_id, cancelled = await self.ask("listen", self._heard, timeout_s=LISTEN_S + 2) or (None, ())
+        self._events.cancel(cancelled)
         if flush_id is None:
             await asyncio.sleep(_RETRY_S)
         elif flush_id != self._heard:

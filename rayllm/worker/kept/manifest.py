@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 import torch
 
 from rayllm.checkpoint import metadata_folder, read_json
-from rayllm.config import ModelConfig
+from rayllm.config import LIVE_SETTINGS, ModelConfig
 from rayllm.models.families.shapes import built_in_shape
 from rayllm.protocol.cache import KVPool
 from rayllm.protocol.codec import MessageDecoder, encode
 
-_MAY_CHANGE = {"enforce_eager", "disable_custom_all_reduce", "disable_vendor_kernels"}  # as a start steps down
+# The first three as a start steps down.
+_MAY_CHANGE = {"enforce_eager", "disable_custom_all_reduce", "disable_vendor_kernels", *LIVE_SETTINGS}
 
 
 @dataclass(frozen=True, slots=True)

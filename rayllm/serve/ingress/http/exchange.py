@@ -19,8 +19,9 @@ from rayllm.errors import Reason, RequestError
 from rayllm.serve.ingress.http.eager import start_eagerly
 from rayllm.serve.ingress.http.write_batcher import WriteBatcher
 from rayllm.serve.proxy.haproxy_config import CLIENT_ID_HEADER
+from rayllm.serve.teams.keys import Team
 from rayllm.telemetry.entry import Phase
-from rayllm.telemetry.record import Record
+from rayllm.telemetry.record import CANCELLED_BY_ADMIN, Record
 
 KEEP_ALIVE_S = 5.0
 PROXY_DIED = "rayllm.proxy_died"  # in the scope of a request that came through a proxy: an async call that says so
@@ -53,6 +54,8 @@ class Exchange:
         self.error_body: Callable[[RequestError], Json] = openai_error
         self.error_event: Callable[[RequestError], bytes] = GenerationRequest.error_event
         self.error_headers: _Headers = ()
+        self.reply_headers: list[tuple[bytes, bytes]] = []  # of any reply
+        self.team = Team()
         self.keep_alive: Callable[[], bytes] = lambda: KEEP_ALIVE
         self._receive = receive
         self._send = send
@@ -87,6 +90,7 @@ class Exchange:
         try:
             try:
                 async with self._interruption:
+                    self.record.cancel = lambda: self._interrupt(Reason.CANCELLED)
                     reason = await handler(self)
             finally:
                 self._ending = True
@@ -103,7 +107,7 @@ class Exchange:
         except Exception as error:
             if self._interrupted_for is not None:
                 self._finish(self._interrupted_for)
-                await self._report(self._stalled(self._interrupted_for))
+                await self._report(self._explained(self._interrupted_for))
             else:
                 logger.exception("%s met a fault in rayllm.", self.record.id)
                 self.record.finish(Reason.REQUEST_FAILED, type(error).__name__)
@@ -226,7 +230,12 @@ class Exchange:
         self._started = True
         ours, theirs = self.record.id, self._first_record.client_request_id
         # The second is Anthropic's.
-        headers = [*headers, (b"x-request-id", (theirs or ours).encode()), (b"request-id", ours.encode())]
+        headers = [
+            *headers,
+            *self.reply_headers,
+            (b"x-request-id", (theirs or ours).encode()),
+            (b"request-id", ours.encode()),
+        ]
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
 
     async def _report(self, error: RequestError) -> None:
@@ -240,7 +249,9 @@ class Exchange:
                     headers = [*_advice(error), *self.error_headers]
                     await self.respond(encode(self.error_body(error)), status_of(error), headers)
 
-    def _stalled(self, reason: Reason) -> RequestError:
+    def _explained(self, reason: Reason) -> RequestError:
+        if reason is Reason.CANCELLED:
+            return RequestError(CANCELLED_BY_ADMIN, reason)
         return RequestError(f"The reply was left unread for {self._config.client_timeout_s:g} s.", reason)
 
     def _interrupt(self, reason: Reason) -> None:
@@ -291,7 +302,7 @@ def _advice(error: RequestError) -> _Headers:
     """The headers that tell a client whether, when and how to try again."""
     if error.reason is Reason.OVERLOADED or error.retry_after_s is not None:
         yield b"retry-after", b"%d" % max(math.ceil(error.retry_after_s or 1), 1)
-    if error.reason is Reason.POISON_REQUEST:
+    if error.reason is Reason.POISON_REQUEST or (error.reason is Reason.RATE_LIMITED and error.retry_after_s is None):
         yield b"x-should-retry", b"false"
     if error.reason is Reason.CLIENT_TOO_SLOW:
         yield b"connection", b"close"

@@ -14,11 +14,13 @@ from rayllm.errors import Reason, RequestError
 from rayllm.frontend.assemble import Delta
 from rayllm.frontend.generate import Generation, ServedModel
 from rayllm.frontend.images import ImageParts
-from rayllm.protocol.request import Limits
+from rayllm.protocol.request import Limits, Request, Usage
 from rayllm.serve.ingress.adapters import AdapterRegistry
 from rayllm.serve.ingress.http.exchange import Exchange
 from rayllm.serve.ingress.http.fetch import fetch
 from rayllm.serve.ingress.http.write_batcher import WriteBatcher
+from rayllm.serve.teams.keys import Team
+from rayllm.serve.teams.quotas import Quotas
 from rayllm.telemetry.entry import Phase
 from rayllm.text.images import ChatImage, ChatImages
 
@@ -36,8 +38,22 @@ R = TypeVar("R", bound=ModelRequest)
 Keep = Callable[[Reply], Awaitable[None]]
 
 
+def may_use(team: Team, model: ServedModel) -> bool:
+    return team.may_use((model.name, *model.config.names))
+
+
+def _allowed(model: ServedModel, team: Team) -> ServedModel:
+    if not may_use(team, model):
+        problem = f"The API key {team.name!r} may not use {model.name!r}. It may use: {', '.join(team.models)}."
+        raise RequestError(problem, param="model", code="model_not_allowed")
+    return model
+
+
 class ModelRoutes:
-    def __init__(self, models: Mapping[str, ServedModel], adapters: AdapterRegistry, max_body_bytes: int) -> None:
+    def __init__(
+        self, models: Mapping[str, ServedModel], adapters: AdapterRegistry, max_body_bytes: int, quotas: Quotas
+    ) -> None:
+        self._quotas = quotas
         self.models, self.adapters, self._max_body_bytes = models, adapters, max_body_bytes
         self.by_any_name = {alias: model for name, model in models.items() for alias in (name, *model.config.names[1:])}
         # Large work has one thread to itself, which bounds its memory and keeps ordinary work from waiting behind it.
@@ -47,26 +63,30 @@ class ModelRoutes:
         self._reading_images = 0
         self._batcher = WriteBatcher()
 
-    def find(self, name: str) -> ServedModel:
+    def find(self, name: str, team: Team) -> ServedModel:
         if name in self.by_any_name:
-            return self.by_any_name[name]
-        if not name and len(self.models) == 1:
-            return next(iter(self.models.values()))
-        served = f"This server has: {', '.join([*self.by_any_name, *self.adapters.configured])}."
+            return _allowed(self.by_any_name[name], team)
+        if not name and len(own := [each for each in self.models.values() if may_use(team, each)]) == 1:
+            return own[0]
+        adapters = {each: self.models[base] for each, (base, _) in self.adapters.configured.items()}
+        names = (
+            each for each, model in (self.by_any_name | adapters).items() if team.may_use((each, *model.config.names))
+        )
+        served = f"This server has: {', '.join(names)}."
         if not name:
             raise RequestError(f"`model` is required. {served}", param="model")
         raise RequestError(f"The model {name[:200]!r} does not exist. {served}", param="model", code="model_not_found")
 
-    async def resolve(self, name: str) -> ServedModel:
+    async def resolve(self, name: str, team: Team) -> ServedModel:
         """As `find`, but the name may be an adapter's."""
         found = self.adapters.configured.get(name)
         if name and not found and name not in self.by_any_name and self.adapters.open_models:
             found = await asyncio.to_thread(self.adapters.find, name[:_MAX_NAME_CHARS])
-        return replace(self.models[found[0]], adapter=found[1]) if found else self.find(name)
+        return _allowed(replace(self.models[found[0]], adapter=found[1]), team) if found else self.find(name, team)
 
     async def answer(self, schema: type[Query], exchange: Exchange) -> None:
         query, size = await self.read(schema, exchange)
-        limits = await self._limits(model := await self.resolve(query.model), exchange)
+        limits = await self._limits(model := await self.resolve(query.model, exchange.team), exchange)
         query, images = await self._read_images(query, size, model)
         await exchange.respond(await self.run(size, lambda: encode(query.answer(model, limits, images))))
 
@@ -99,9 +119,14 @@ class ModelRoutes:
         reply = await self.run(
             size, lambda: request.reply(Generation.prepare(record.id, shown.job().with_images(images), model, limits))
         )
-        record.submit(reply.generation.request, reply.usage)
-        await reply.generation.open(record.tenant or "", request.priority, left_s())
+        await self.submit(reply.generation.request, reply.usage, exchange)
+        await reply.generation.open(exchange.team.tenant, request.priority, left_s(), exchange.team.weight)
         return reply
+
+    async def submit(self, request: Request, usage: Usage, exchange: Exchange) -> None:
+        """The last step before an engine hears of it. Raises RequestError if its key is at a limit."""
+        exchange.record.submit(request, usage)
+        await self._quotas.take(exchange.team, exchange.record, request, usage.prompt_tokens, exchange.reply_headers)
 
     async def await_model(
         self, request: EngineRequest, exchange: Exchange, client_waits: bool
@@ -109,7 +134,9 @@ class ModelRoutes:
         """The function tells the time that is left until the request's deadline."""
         record = exchange.record
         record.take_client_id(request.request_id)
-        model = await self.resolve(request.model)
+        model = await self.resolve(request.model, exchange.team)
+        record.model = model.config.name
+        self._quotas.check(exchange.team, exchange.reply_headers)
         timeout_s = request.timeout or model.config.request_timeout_s or math.inf
         if client_waits:
             timeout_s = min(timeout_s, exchange.read_timeout_s)

@@ -31,10 +31,9 @@ async def _pool(work: ModelRoutes, schema: type[PoolingRequest], exchange: Excha
     job = await work.run(size, request.job)
     size = size if len(job.inputs) > MAX_INPUTS else max(size, job.size)
     pooled = await work.run(size, Pooled, record.id, job, model.tokenizer, limits)
-    submitted = as_submitted(
-        replace(pooled.request, adapter=model.adapter), record.tenant or "", request.priority, left_s()
-    )
-    record.submit(submitted, pooled.usage)
+    team, own = exchange.team, replace(pooled.request, adapter=model.adapter)
+    submitted = as_submitted(own, team.tenant, request.priority, left_s(), team.weight)
+    await work.submit(submitted, pooled.usage, exchange)
     with closing(await model.backend.open(submitted)) as stream:
         record.admit()
         while not pooled.done:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
-from typing import Protocol
+from typing import Any, Protocol
 
 from starlette.datastructures import QueryParams
 
@@ -16,12 +16,13 @@ from rayllm.api.errors import openai_error
 from rayllm.config import ServiceConfig
 from rayllm.errors import Reason, RequestError
 from rayllm.frontend.generate import ServedModel
+from rayllm.serve.ingress.http.access import Access
 from rayllm.serve.ingress.http.exchange import Exchange
-from rayllm.serve.ingress.http.generating import ModelRoutes
+from rayllm.serve.ingress.http.generating import ModelRoutes, may_use
 from rayllm.serve.ingress.http.route import Route
 from rayllm.telemetry import metrics
 from rayllm.telemetry.entry import Entry
-from rayllm.telemetry.history import Sample
+from rayllm.telemetry.history import Activity
 from rayllm.telemetry.request_store import ModelHealth, Totals
 
 _DOWN = RequestError(
@@ -32,7 +33,10 @@ _DOWN = RequestError(
 
 
 class Monitor(Protocol):
-    """`figures`, `find` and `activity` give None for the collector's answer while it is down."""
+    """`figures`, `find` and `activity` give None for the collector's answer while it is down.
+
+    A tenant of None stands for all.
+    """
 
     async def problem(self, model: str | None) -> str | None:
         """Why this model, or with None every model, cannot take requests. None is healthy."""
@@ -40,16 +44,16 @@ class Monitor(Protocol):
     def max_model_len(self, model: str) -> int | None:
         """None until the model has loaded. Asking neither waits for that nor causes it."""
 
-    async def status(self) -> dict[str, object]: ...
+    async def status(self) -> dict[str, Any]: ...
 
     async def figures(self) -> tuple[Totals | None, Mapping[str, ModelHealth]]: ...
 
-    async def find(self, request_id: str, tenant: str) -> Sequence[Entry] | None: ...
+    async def find(self, request_id: str, tenant: str | None) -> Sequence[Entry] | None: ...
 
-    async def activity(self, tenant: str, since: float) -> tuple[dict[str, list[Sample]], list[Entry]] | None: ...
+    async def activity(self, tenant: str | None, since: float) -> Activity | None: ...
 
 
-def report_routes(config: ServiceConfig, work: ModelRoutes, monitor: Monitor) -> list[Route]:
+def report_routes(config: ServiceConfig, work: ModelRoutes, monitor: Monitor, access: Access) -> list[Route]:
     created = int(time.time())
 
     def card(name: str, model: ServedModel) -> Json:
@@ -62,36 +66,42 @@ def report_routes(config: ServiceConfig, work: ModelRoutes, monitor: Monitor) ->
 
     async def models(exchange: Exchange) -> None:
         if name := exchange.scope["path_params"].get("model"):
-            await exchange.respond(encode(card(name, await work.resolve(name))))
+            await exchange.respond(encode(card(name, await work.resolve(name, exchange.team))))
         else:
-            cards = [card(*each) for each in work.by_any_name.items()]
+            served = dict(work.by_any_name)
             for base, adapter in await asyncio.to_thread(work.adapters.all):
-                cards.append(card(adapter.name, replace(work.models[base], adapter=adapter)))
-            page = {"has_more": False, "first_id": cards[0]["id"], "last_id": cards[-1]["id"]}  # Anthropic's keys
+                served[adapter.name] = replace(work.models[base], adapter=adapter)
+            cards = [card(name, model) for name, model in served.items() if may_use(exchange.team, model)]
+            ids = [each["id"] for each in cards] or [None]
+            page = {"has_more": False, "first_id": ids[0], "last_id": ids[-1]}  # Anthropic's keys
             await exchange.respond(encode({"object": "list", "data": cards} | page))
 
     async def health(exchange: Exchange) -> None:
         name = QueryParams(exchange.scope["query_string"]).get("model") or None
         if name is not None and name not in work.by_any_name:  # no key is needed here, so do not list the others
             raise RequestError("No model has that name.", param="model", code="model_not_found")
-        if (problem := await monitor.problem(name and work.find(name).config.name)) is None:
+        if (problem := await monitor.problem(name and work.by_any_name[name].config.name)) is None:
             await exchange.respond(encode({"status": "ok"}))
         else:
             error = openai_error(RequestError(problem, Reason.ENGINE_UNAVAILABLE))
             await exchange.respond(encode({"status": "unavailable"} | error), 503)
 
     async def status(exchange: Exchange) -> None:
-        tokenizers = {name: model.tokenizer for name, model in work.models.items()}
+        tokenizers = {name: model.tokenizer for name, model in work.models.items() if may_use(exchange.team, model)}
         pooling = [name for name, each in tokenizers.items() if each.pooling]
         chat_models = [name for name, each in tokenizers.items() if each.chat_template() and not each.pooling]
-        await exchange.respond(encode(await monitor.status() | {"chat_models": chat_models, "pooling_models": pooling}))
+        team, found = exchange.team, await monitor.status()
+        found["models"] = [each for each in found["models"] if each["name"] in tokenizers]
+        problem = access.keyring.problem if access.keyring else None
+        found["api_key"] = {"name": team.name or None, "admin": team.admin, "file_problem": problem}
+        await exchange.respond(encode(found | {"chat_models": chat_models, "pooling_models": pooling}))
 
     async def scrape(exchange: Exchange) -> None:
         text = metrics.exposition(metrics.families(config.metrics_prefix, *await monitor.figures()))
         await exchange.respond(text, content_type=metrics.CONTENT_TYPE)
 
     async def request(exchange: Exchange) -> None:
-        found = await monitor.find(exchange.scope["path_params"]["id"][:200], exchange.record.tenant or "")
+        found = await monitor.find(exchange.scope["path_params"]["id"][:200], _readable(exchange))
         if found is None:
             await exchange.respond(encode(openai_error(_DOWN)), 503)
         elif found:
@@ -108,11 +118,14 @@ def report_routes(config: ServiceConfig, work: ModelRoutes, monitor: Monitor) ->
         since = -math.inf
         with suppress(ValueError):
             since = float(QueryParams(exchange.scope["query_string"]).get("since", ""))
-        if (answer := await monitor.activity(exchange.record.tenant or "", since)) is None:
+        if (answer := await monitor.activity(_readable(exchange), since)) is None:
             await exchange.respond(encode(openai_error(_DOWN)), 503)
         else:
-            samples = {model: [sample._asdict() for sample in kept] for model, kept in answer[0].items()}
-            await exchange.respond(encode({"samples": samples, "requests": [each.document() for each in answer[1]]}))
+            own = [name for name, model in work.models.items() if may_use(exchange.team, model)]
+            samples = {name: [sample._asdict() for sample in answer.samples.get(name, ())] for name in own}
+            ended, still_open = ([each.document() for each in entries] for entries in (answer.ended, answer.open))
+            found = {"samples": samples, "requests": ended, "open_requests": still_open, "usage": answer.usage}
+            await exchange.respond(encode(found))
 
     return [
         Route("/v1/models", "The models served", models),
@@ -131,3 +144,7 @@ def report_routes(config: ServiceConfig, work: ModelRoutes, monitor: Monitor) ->
             "/activity", "The last minutes' figures, and this key's latest requests", activity, parameters=("since",)
         ),
     ]
+
+
+def _readable(exchange: Exchange) -> str | None:
+    return None if exchange.team.admin else exchange.team.tenant

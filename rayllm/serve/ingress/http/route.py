@@ -25,6 +25,7 @@ class Route:
     public: bool = False  # needs no API key
     media_type: str = "application/json"  # of a successful reply
     verb: str = "GET"  # if it has no body
+    admin: bool = False  # needs an admin key
 
     @property
     def method(self) -> str:
@@ -62,7 +63,8 @@ class Endpoint:
     async def _handle(self, exchange: Exchange) -> Reason | None:
         method = exchange.scope["method"]
         if not self._public:
-            exchange.record.tenant = self._access.check_key(exchange.headers)
+            exchange.team = self._access.check_key(exchange.headers)
+            exchange.record.tenant = exchange.team.tenant
         if not self._routes:
             problem = f"There is no route {exchange.scope['path'][:200]!r}. /openapi.json lists those that exist."
             raise RequestError(problem, code="unknown_url")
@@ -70,6 +72,8 @@ class Endpoint:
             exchange.error_headers = [(b"allow", ", ".join(self._routes).encode())]
             taken = " or ".join(each for each in self._routes if each != "HEAD")
             raise RequestError(f"{self._name} takes {taken}, not {method}.", code="method_not_allowed")
+        if route.admin:
+            self._access.check_admin(exchange.team)
         if route.method != "GET":
             self._access.check_origin(exchange.headers)
         return await route.handler(exchange)

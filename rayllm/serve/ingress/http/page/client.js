@@ -4,6 +4,7 @@ export class Refusal extends Error {
   constructor(status, error) {
     super(error?.message ?? `The server answered ${status}.`);
     this.status = status;
+    this.code = error?.code;
   }
 }
 
@@ -19,7 +20,7 @@ async function call(path, options) {
   return response;
 }
 
-export const get = async (path) => (await call(path, { signal: AbortSignal.timeout(8000) })).json();
+export const get = async (path) => (await call(path, { signal: AbortSignal.timeout(5000) })).json();
 
 export async function* stream(path, body, signal) {
   const response = await call(path, { method: "POST", body: JSON.stringify(body), signal });

@@ -16,16 +16,22 @@ export function shape(tag, attributes, ...children) {
   return made;
 }
 
-// Leaves what has not changed alone, so that a selection or the focus survives the next poll.
+// Leaves what has not changed alone, and a table in which text is selected, so that it can be copied.
 export function show(parent, ...children) {
-  const same = children.length === parent.childNodes.length && children.every((child, at) => child.isEqualNode(parent.childNodes[at]));
-  if (!same) parent.replaceChildren(...children);
+  const selection = getSelection();
+  if (!selection.isCollapsed && parent.classList.contains("scroll") && parent.contains(selection.anchorNode)) return;
+  children.forEach((child, at) => {
+    const old = parent.childNodes[at];
+    if (!old) parent.append(child);
+    else if (!child.isEqualNode(old)) old.replaceWith(child);
+  });
+  while (parent.childNodes.length > children.length) parent.lastChild.remove();
 }
 
 const TONES = {
   good: ["ready", "stop", "length", "live"],
-  plain: ["client_disconnected", "cancelled", "invalid_request", "draining", "scaled_to_zero"],
-  warn: ["loading", "recovering", "overloaded", "deadline_exceeded", "client_too_slow", "shutdown"],
+  plain: ["client_disconnected", "cancelled", "invalid_request", "draining", "scaled_to_zero", "unknown", "open"],
+  warn: ["loading", "recovering", "overloaded", "deadline_exceeded", "client_too_slow", "shutdown", "stopping", "rate_limited"],
 };
 
 export function badge(word) {

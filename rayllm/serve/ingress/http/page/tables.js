@@ -22,8 +22,7 @@ export function replicas(model) {
   const columns = [
     ["Replica", "", (row) => code(row.id)],
     ["State", "", (row) => badge(row.state)],
-    ["Driver", "", (row) => `${row.node}, pid ${row.pid}`],
-    ["Workers", "wide", (row) => row.workers.map((each) => worker(each) + (each.node === row.node ? "" : ` on ${each.node}`)).join("; ") || "none"],
+    ["Processes", "wide", (row) => [`driver: pid ${row.pid} on ${row.node}`, ...row.workers.map((each) => worker(each) + (each.node === row.node ? "" : ` on ${each.node}`))].join("; ")],
     ["Running", "number", known((row) => amount(row.num_requests_running))],
     ["Waiting", "number", known((row) => amount(row.num_requests_waiting))],
     ["KV cache", "number", known((row) => percent(row.kv_cache_usage_perc))],
@@ -46,18 +45,35 @@ export function recoveries(model) {
 
 export function requests(rows) {
   const columns = [
-    ["Ended", "", (row) => clock(row.received_at + row.duration_s)],
-    ["Id", "", (row) => Object.assign(code(`${row.id.slice(0, 13)}…`), { title: row.id })],
-    ["Reason", "", (row) => badge(row.reason)],
+    ["Began", "", (row) => clock(row.received_at)],
+    ["Id", "id", (row) => code(row.id)],
+    ...(rows.some((row) => row.key_name) ? [["Key", "", (row) => row.key_name ?? "–"]] : []),
+    ["Reason", "", (row) => badge(row.reason ?? "open")],
     ["What happened", "wide", (row) => row.explanation],
     ["First token", "number", (row) => (row.first_token_s === null ? "–" : duration(row.first_token_s))],
   ];
-  return table(rows, columns, "None has ended yet.");
+  return table(rows, columns, "None so far.");
 }
 
-export function notices(model, ledgerUp) {
+export function usage(byKey) {
+  const count = (name) => (row) => amount(row[name] ?? 0);
+  const columns = [
+    ["Key", "wide", (row) => row.name || "(no name)"],
+    ["Requests", "number", count("requests")],
+    ["Refused at a limit", "number", count("rate_limited")],
+    ["Prompt tokens", "number", count("prompt_tokens")],
+    ["Cached", "number", count("cached_tokens")],
+    ["Output tokens", "number", count("generation_tokens")],
+  ];
+  return table(Object.keys(byKey).sort().map((name) => ({ ...byKey[name], name })), columns, "None so far.");
+}
+
+export const notice = (tone, title, text) => element("div", `notice ${tone}`, element("strong", "", title), ...withCode(text));
+
+export function notices(model, ledgerUp, keyProblem) {
   const found = [];
-  const say = (tone, title, text) => found.push(element("div", `notice ${tone}`, element("strong", "", title), ...withCode(text)));
+  const say = (...parts) => found.push(notice(...parts));
+  if (keyProblem) say("warn", "The file of API keys is broken.", keyProblem);
   if (model.state === "scaled_to_zero") say("warn", "The model is scaled to zero.", "The next request starts a replica.");
   else if (model.state !== "ready") say(model.state === "failed" ? "bad" : "warn", `The model is ${model.state}.`, model.detail);
   if (!model.supervisor.pid) say("warn", "The supervisor is down.", "Serving goes on. The replicas are shown as it last saw them.");
