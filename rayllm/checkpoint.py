@@ -233,7 +233,7 @@ def _download(config: ModelConfig, patterns: list[str], progress: OnBytes) -> Pa
     if config.model.startswith(("s3://", "gs://")):
         from rayllm import object_storage
 
-        return object_storage.download(config, patterns, progress)
+        return object_storage.download(config, patterns, [*_METADATA, "*.safetensors"], progress)
     from rayllm.hub import download
 
     return download(config, patterns, progress)

@@ -13,14 +13,12 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from filelock import FileLock, Timeout
-from pyarrow import fs
+from pyarrow import ArrowException, fs
 
 from rayllm.config import ModelConfig
 from rayllm.errors import ConfigError, TransientError
 
 _LISTING = ".listing"
-_TRACKED = ("*.json", "*.safetensors", "*.jinja", "*.txt", "*.model")  # a change to any other file is no new revision
-_SUBFOLDERS = ("*Pooling", "additional_chat_templates")
 _THREADS, _CHUNK_BYTES = 8, 16 << 20
 _POLL_S = 0.25
 _GCS_RETRYING = timedelta(seconds=30)  # the library's own is 15 minutes
@@ -36,8 +34,13 @@ _LASTING = (
 Listing = dict[str, tuple[int, int]]  # by name: the size, and the time of the last change in nanoseconds
 
 
-def download(config: ModelConfig, patterns: list[str], progress: Callable[[int, int], None]) -> Path:
-    """The snapshot's folder, whose name is its revision. Once that is pinned and fetched, the store is not asked."""
+def download(
+    config: ModelConfig, patterns: list[str], tracked: list[str], progress: Callable[[int, int], None]
+) -> Path:
+    """The snapshot's folder, whose name is its revision. Once that is pinned and fetched, the store is not asked.
+
+    A change to a file that is not `tracked` makes no new revision.
+    """
     url = urlsplit(config.model)
     if url.query or "@" in url.netloc or not url.netloc:  # without the name, which may hold a secret
         raise ConfigError(
@@ -45,7 +48,7 @@ def download(config: ModelConfig, patterns: list[str], progress: Callable[[int, 
         )
     prefix, cached = f"{url.netloc}{url.path}".rstrip("/"), _cache(config)
     try:
-        folder, listing = _snapshot(config, url.scheme, prefix, cached)
+        folder, listing = _snapshot(config, url.scheme, prefix, cached, tracked)
         wanted = [name for name in listing if any(fnmatch(name, pattern) for pattern in patterns)]
         missing = {name: listing[name][0] for name in wanted if not (folder / name).exists()}
         done, total = 0, sum(missing.values())
@@ -57,8 +60,8 @@ def download(config: ModelConfig, patterns: list[str], progress: Callable[[int, 
             _fetch(_file_system(url.scheme, url.netloc), f"{prefix}/{name}", folder / name, listing[name], advance)
             done += size
         return folder
-    except OSError as error:
-        lasting = error.errno is not None or any(word in str(error) for word in _LASTING)
+    except (OSError, ArrowException) as error:
+        lasting = getattr(error, "errno", None) is not None or any(word in str(error) for word in _LASTING)
         remedy = "Check the name, the keys, the region, the endpoint and the disk."
         raise (ConfigError if lasting else TransientError)(
             f"Cannot fetch {config.model!r}: {error}. {remedy}"
@@ -91,10 +94,10 @@ def _file_system(scheme: str, bucket: str) -> Any:
     )
 
 
-def _snapshot(config: ModelConfig, scheme: str, prefix: str, cached: Path) -> tuple[Path, Listing]:
+def _snapshot(config: ModelConfig, scheme: str, prefix: str, cached: Path, tracked: list[str]) -> tuple[Path, Listing]:
     if config.revision and (kept := cached / config.revision / _LISTING).is_file():
         return kept.parent, {name: tuple(about) for name, about in json.loads(kept.read_text()).items()}
-    listing = _list(_file_system(scheme, prefix.partition("/")[0]), prefix)
+    listing = _list(_file_system(scheme, prefix.partition("/")[0]), prefix, tracked)
     if not listing:
         raise ConfigError(f"There is no model at {config.model!r}. Name the folder that holds its config.json.")
     revision = _digest(text := json.dumps(listing, sort_keys=True))
@@ -109,16 +112,18 @@ def _snapshot(config: ModelConfig, scheme: str, prefix: str, cached: Path) -> tu
     return folder, listing
 
 
-def _list(system: Any, prefix: str) -> Listing:
+def _list(system: Any, prefix: str, tracked: list[str]) -> Listing:
     def inside(folder: str) -> list[Any]:
         return list(system.get_file_info(fs.FileSelector(folder, allow_not_found=True)))
 
     found = inside(prefix)
     for each in list(found):
-        if not each.is_file and any(fnmatch(each.base_name, pattern) for pattern in _SUBFOLDERS):
+        if not each.is_file and any(fnmatch(each.base_name, one.rpartition("/")[0]) for one in tracked):
             found += inside(each.path)
-    tracked = (each for each in found if each.is_file and any(fnmatch(each.base_name, one) for one in _TRACKED))
-    return {str(PurePosixPath(each.path).relative_to(prefix)): (each.size, each.mtime_ns) for each in tracked}
+    files = {str(PurePosixPath(each.path).relative_to(prefix)): each for each in found if each.is_file}
+    return {
+        name: (each.size, each.mtime_ns) for name, each in files.items() if any(fnmatch(name, one) for one in tracked)
+    }
 
 
 def _fetch(system: Any, source: str, target: Path, listed: tuple[int, int], advance: Callable[[int], None]) -> None:

@@ -1,7 +1,7 @@
 """The service's recent requests and its totals. It has no I/O but the log, and Unix time is an argument."""
 
 import heapq
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field
@@ -15,6 +15,7 @@ from rayllm.telemetry.metrics_delta import COUNTERS, HISTOGRAMS, MetricsDelta
 from rayllm.telemetry.record import log_end
 
 _IDS_KEPT = 1024  # of lost ingresses, and of each model's replicas and recoveries
+_LIMITED_SHARE = 0.05  # of the records, for those refused at a key's limit: a flood must not push out the rest
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +56,7 @@ class RequestStore:
         self._lost: dict[str, None] = {}
         self._detached: dict[str, Entry] = {}  # open requests that outlive their ingress
         self._ended: OrderedDict[str, Entry] = OrderedDict()
+        self._limited: deque[str] = deque()
         self._by_client_id: dict[tuple[str | None, str], Entry] = {}  # the latest to arrive, of those in `_ended`
         self._engines: dict[str, dict[str, MetricsDelta]] = {}  # by model and replica: what has been counted of it
         self._recoveries: dict[str, dict[str, None]] = {model: {} for model in self.health}
@@ -180,11 +182,17 @@ class RequestStore:
             key = entry.tenant, entry.client_request_id
             known = self._by_client_id.get(key, entry)
             self._by_client_id[key] = entry if entry.received_at >= known.received_at else known
+        if entry.reason is Reason.RATE_LIMITED:
+            self._limited.append(entry.id)
+            if len(self._limited) > self._capacity * _LIMITED_SHARE + 1:
+                self._forget(self._limited.popleft())
         if len(self._ended) > self._capacity:
-            _, oldest = self._ended.popitem(last=False)
-            assert oldest.tenant is not None
-            key = oldest.tenant, oldest.client_request_id or ""
-            if key in self._by_client_id and self._by_client_id[key].id == oldest.id:
+            self._forget(next(iter(self._ended)))
+
+    def _forget(self, request_id: str) -> None:
+        if entry := self._ended.pop(request_id, None):
+            key = entry.tenant, entry.client_request_id or ""
+            if key in self._by_client_id and self._by_client_id[key].id == request_id:
                 del self._by_client_id[key]
 
     def _start_at_zero(self) -> None:

@@ -30,7 +30,7 @@ BAD = {
     request("get", method="GET"): "must be POST",
     request("route", "/v1/images"): "no route",
     request("stream", stream=True): "cannot `stream`",
-    request("empty", prompt=""): "empty",
+    request("long", prompt="word " * 300): "context length",
     request("model", model="another"): "does not exist",
     request("embed", "/v1/embeddings", input="a"): "cannot embed",
 }

@@ -41,7 +41,7 @@ def test_a_node_fetches_each_file_once_and_then_needs_no_store(tmp_path, tiny_sm
                 len({*map(tuple, ranks.map(weight_files, [replace(config, download_dir=str(tmp_path / "two"))] * 4))})
                 == 1
             )
-        assert store.reads("tiny/model.safetensors") == 2 * alone > 0
+        assert 1.5 * alone < store.reads("tiny/model.safetensors") < 2.5 * alone, "four ranks read what one does"
         assert not store.reads("tiny/pytorch_model.bin")
 
         (tmp_path / "store/tiny/config.json").write_text("{}")

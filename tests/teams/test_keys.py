@@ -21,6 +21,10 @@ sk-d name=chat max_concurrent_requests=1
 """
 
 
+def test_a_key_is_no_admin_for_sharing_the_name_of_one():
+    assert [team.admin for team in file_keys("a name=x admin=true\nb name=x").values()] == [True, False]
+
+
 def test_keys_with_one_name_are_one_team():
     keys = file_keys(KEYS)
     assert keys[digest("sk-a")] == Team("@search", "search", models=("m",), weight=2.5, requests_per_minute=2)
@@ -106,9 +110,9 @@ def test_tokens_are_charged_as_used_and_not_for_what_the_engine_refused(served):
         backend.says("Hi")
         used = first.reply(CHAT, max_tokens=1000)["usage"]["total_tokens"]
         assert second.post(CHAT, max_tokens=2).headers["x-ratelimit-remaining-tokens"] == str(100 - 2 * used)
-        assert "tokens_per_minute" in first.refusal(CHAT, 429)["message"]
         never = first.post(CHAT, messages=HELLO * 20)
         assert ("Shorten it" in error_of(never, 429)["message"], never.headers["x-should-retry"]) == (True, "false")
+        assert "has reached its `tokens_per_minute`" in first.refusal(CHAT, 429)["message"]
 
 
 def test_a_place_is_held_until_the_request_ends_however_it_ends(served):

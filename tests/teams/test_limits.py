@@ -1,6 +1,7 @@
 """Limits across ingresses, without Ray."""
 
 import asyncio
+import contextlib
 import pickle
 import random
 import time
@@ -9,7 +10,7 @@ from bisect import bisect_left
 import pytest
 
 from rayllm.errors import Reason, RequestError
-from rayllm.protocol.request import Choice, Request, Sampling
+from rayllm.protocol.request import Choice, Request, Sampling, Usage
 from rayllm.serve.teams.keys import Team
 from rayllm.serve.teams.limits import SILENT_S, Account, Accounts, Ask, decide
 from rayllm.serve.teams.quotas import Quotas
@@ -33,7 +34,8 @@ def test_tokens_beyond_what_was_expected_are_paid_back():
     team, account, used = Team("a", tokens_per_minute=1000), Account(), 0
     for second in range(3600):
         if not (verdict := decide(Ask(team, 10), account, (), second)).exceeded:
-            account.settle(10, verdict.until, 5000, 1000, second)
+            account.overrun(4990, 1000, second)
+            account.settle(0, verdict.until)
             used += 5000
     assert 0.9 <= used / 60_000 <= 1.1
 
@@ -83,3 +85,20 @@ def test_two_ingresses_share_the_places_through_the_death_of_the_ledger():
         assert len(await ledger.admitted(team, 64)) == 1, "a new ledger learns what is open"
 
     asyncio.run(scenario())
+
+
+def test_replies_that_were_cut_short_do_not_make_long_ones_look_cheap():
+    async def scenario():
+        quotas, events, team, admitted = Quotas(), EventBuffer(), Team("a", "a", tokens_per_minute=1000), 0
+        for max_tokens in [1] * 5 + [2000] * 90:
+            request, record = Request("r", (Choice(0, (1,), max_tokens),), Sampling(0)), events.begin("r", "/")
+            record.submit(request, Usage(10, int(max_tokens == 1)))
+            with contextlib.suppress(RequestError):
+                await quotas.take(team, record, request, 10, [])
+                record.admit()
+                admitted += max_tokens > 1
+            if max_tokens == 1:
+                record.finish(Reason.LENGTH)
+        return admitted
+
+    assert asyncio.run(scenario()) == 8

@@ -26,6 +26,8 @@ class Heartbeat:
     poison: dict[str, float]
     checkpoint: str = ""
     command_done: str = ""  # the id of the last
+    drained: bool = False  # by an admin
+    prefills: bool = False  # it computes prompts for the others, and takes no request itself
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,10 +106,6 @@ class Supervision:
                 logger.error("Giving up replica %s, which Serve will replace: %s", beat.replica, order.cause)
             self._failure, self._started_at = order.cause, self._started_at or now
         return order
-
-    @property
-    def replicas(self) -> dict[str, Heartbeat]:
-        return {name: each.beat for name, each in self._watched.items()}
 
     @property
     def missing_replicas(self) -> bool:

@@ -13,6 +13,8 @@ from rayllm.frontend.backend import Relay
 from rayllm.grammar.compiler import GrammarCompiler
 from rayllm.protocol.request import Limits, Output, Request
 
+_OUTPUTS_HELD = 16  # for a reader, since no one waits for single tokens. A stop string is seen that much later
+
 
 class _Stream:
     def __init__(self, request: Request, engine: LocalEngine, streams: dict[str, "_Stream"]) -> None:
@@ -27,7 +29,8 @@ class _Stream:
             self.fail(RequestError(output.message, output.reason))
         elif output.choice in self._open:
             self._outputs.append(output)
-            self._arrived.set()
+            if output.reason or len(self._outputs) >= _OUTPUTS_HELD:
+                self._arrived.set()
 
     def fail(self, error: RequestError) -> None:
         self._error = error

@@ -17,6 +17,7 @@ from rayllm.serve.ingress.http.direct import post_whole
 from rayllm.text.tokenizer import Tokenizer, keep_torch_out
 
 _BATCHES_SUBMITTED = 2  # one runs, and the next waits in the engine to take each place that comes free
+_BUSY_S = 0.5
 
 
 class Answer(NamedTuple):
@@ -50,7 +51,8 @@ class BatchService:
     async def post(self, path: str, body: bytes) -> Answer:
         """Raises EngineError once the engine has failed for good, which is no fault of this request."""
         async with self._places:
-            reply = await post_whole(self._app, path, body, {})
+            while (reply := await post_whole(self._app, path, body, {})).status == 429:  # noqa: ASYNC110
+                await asyncio.sleep(_BUSY_S)  # with images or grammars, which is no result
         if reply.status != 200 and self._backend.failure:
             raise EngineError(str(self._backend.failure))
         return Answer(reply.status, reply.headers["request-id"], json.loads(reply.data))

@@ -51,9 +51,10 @@ class Supervisor:
 
     async def command(self, replica: str | None, command: Command) -> RequestError | bool:
         """For one replica, or for all. True once it is done."""
-        replicas = self._supervision.replicas
-        ready = {name for name, beat in replicas.items() if beat.engine.state is State.READY}
-        if command == "drain" and replica in ready and all(map(self._commands.leaving, ready - {replica})):
+        replicas = {beat.replica: beat for beat in self._supervision.view(time.time()).replicas}
+        serving = {name for name, beat in replicas.items() if not beat.prefills}
+        others = (name for name in serving if name != replica and replicas[name].engine.state is State.READY)
+        if command == "drain" and replica in serving and all(map(self._commands.leaving, others)):
             problem = "No other replica of the model is ready, so its requests would have nowhere to go. Add one first."
             return RequestError(problem, code="last_replica")
         issued = {name: self._commands.issue(name, command) for name in replicas if replica in (None, name)}
@@ -97,9 +98,16 @@ class Supervisor:
                 await asyncio.to_thread(ray.kill, actor)
             else:
                 self._to_kill.remove(name)
-        self._commands.keep_only(set(self._supervision.replicas))
+        self._review_commands(self._supervision.view(now).replicas)
         self._ticked_at = time.time()
         self._announce()
+
+    def _review_commands(self, replicas: tuple[Heartbeat, ...]) -> None:
+        """If scaling down has left only drained replicas, one of them must serve."""
+        self._commands.keep_only({beat.replica for beat in replicas})
+        serving = [beat for beat in replicas if not beat.prefills]
+        if serving and all(beat.drained and not self._commands.next(beat.replica) for beat in serving):
+            self._commands.issue(serving[0].replica, "resume")
 
     async def _check_scaled_to_zero(self) -> None:
         supervision = self._supervision

@@ -28,9 +28,8 @@ class Keyring:
         try:
             self._apply(self._read)
         except ConfigError as error:
-            if not (self._shared and (kept := ray_compat.read_shared(self._shared))):
+            if not self._take_shared():
                 raise
-            self.keys = self._fixed | _decoded(kept)
             self._complain(error)
 
     @property
@@ -48,6 +47,13 @@ class Keyring:
                 self._complain(error)
             else:
                 logger.info("`api_keys_file` has changed. Keys in force: %d.", len(self.keys))
+        if self.problem:
+            self._take_shared()  # another node may have a good file
+
+    def _take_shared(self) -> bool:
+        if kept := self._shared and ray_compat.read_shared(self._shared):
+            self.keys = self._fixed | _decoded(kept)
+        return bool(kept)
 
     def _look(self) -> tuple[str, str]:
         """The file's text, or why it cannot be read."""

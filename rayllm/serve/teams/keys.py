@@ -4,7 +4,7 @@ import hashlib
 import os
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -35,7 +35,7 @@ class Team:
 
     tenant: str = ""  # owns its records, its stored responses and its share of a queue. Empty if the API is open
     name: str = field(default="", metadata={"parse": _as_name})
-    admin: bool = field(default=False, metadata={"parse": as_switch})
+    admin: bool = field(default=False, metadata={"parse": as_switch})  # of one key, and not of all with its name
     models: tuple[str, ...] = field(default=(), metadata={"parse": as_texts})
     weight: float = field(default=1.0, metadata={"parse": _as_weight})
     requests_per_minute: int | None = field(default=None, metadata={"parse": as_count(1)})
@@ -85,7 +85,8 @@ def read_key_file(path: str) -> str:
 def file_keys(text: str) -> Keys:
     """A line is a key, and then any `setting=value` words."""
     names: dict[str, str] = {}  # by key
-    teams: dict[str, dict[str, Any]] = {"": {}}  # by name: the settings from all its lines
+    admins: set[str] = set()
+    teams: dict[str, dict[str, Any]] = {}  # by name: the settings from all its lines
     for number, line in enumerate(text.splitlines(), 1):
         if not (words := list(takewhile(lambda word: not word.startswith("#"), line.split()))):
             continue
@@ -98,12 +99,15 @@ def file_keys(text: str) -> Keys:
             raise ConfigError(f"The key on {where} has settings, so it needs a `name=` too.")
         if names.setdefault(key, name) != name:
             raise ConfigError(f"The key on {where} is on an earlier line under another name. Remove one.")
+        if settings.pop("admin", False):
+            admins.add(key)
         for setting, value in settings.items():
             if teams.setdefault(name, {}).setdefault(setting, value) != value:
                 raise ConfigError(f"`{setting}` on {where} differs from an earlier line with that name. Remove one.")
     if not names:
         raise _no_key("`api_keys_file`")
-    return {key: Team(named_tenant(name), **teams[name]) if name else _unnamed(key) for key, name in names.items()}
+    named = {name: Team(named_tenant(name), **settings) for name, settings in teams.items()}
+    return {key: replace(named[name], admin=key in admins) if name else _unnamed(key) for key, name in names.items()}
 
 
 def _settings(words: list[str], where: str) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from rayllm.serve.teams.keys import Team
 
 WINDOW_S = 60
 SILENT_S = 5.0  # after which an ingress is taken to hold no open request
+LEARNING_S = 3.0  # for which a new ledger may not have heard from every ingress
 
 Limit = Literal["requests_per_minute", "tokens_per_minute", "max_concurrent_requests"]
 
@@ -39,14 +40,15 @@ class Account:
         self.tokens[until] += tokens
         self.open += 1
 
-    def settle(self, charged: int, until: int, used: int, limit: int | None, now: float) -> None:
-        """What was used beyond the charge counts from now, and for longer if it is more than a minute allows."""
+    def settle(self, unused: int, until: int) -> None:
         self.open -= 1
-        if used <= charged and until in self.tokens:
-            self.tokens[until] -= charged - used
-        elif used > charged and limit:
-            minutes = max(1, (self.tokens.total() + used - charged) / limit)
-            self.tokens[math.ceil(now + WINDOW_S * minutes)] += used - charged
+        if until in self.tokens:
+            self.tokens[until] -= min(unused, self.tokens[until])
+
+    def overrun(self, tokens: int, limit: int, now: float) -> None:
+        """Tokens beyond a charge count from now, and for longer if there are more than a minute allows."""
+        minutes = max(1, (self.tokens.total() + tokens) / limit)
+        self.tokens[math.ceil(now + WINDOW_S * minutes)] += tokens
 
 
 class Ask(NamedTuple):

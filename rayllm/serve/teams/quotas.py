@@ -45,14 +45,14 @@ class Quotas:
         self._changed: set[str] = set()
         self._asks: list[tuple[Record, Ask, asyncio.Future[Verdict]]] = []
         self._leases: dict[Record, _Lease] = {}
-        self._output_tokens: dict[str, float] = {}  # by tenant: a moving mean over its choices
+        self._output_tokens: dict[str, float] = {}  # by tenant: a moving mean of its choices' lengths
         self._refusals: dict[Team, tuple[Verdict, float]] = {}  # each with its time
         self._ledger_up = True
         self._woken = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
 
     def check(self, team: Team, headers: Headers) -> None:
-        """Refuses, without asking, a team that has just been refused for its requests a minute."""
+        """Refuses, without asking, a team that has just been refused for its minute's use."""
         verdict, at = self._refusals.get(team, (None, 0.0))
         if verdict and time.monotonic() - at < min(_REFUSAL_KEPT_S, verdict.retry_after_s):
             raise _refusal(team, verdict, headers)
@@ -66,7 +66,7 @@ class Quotas:
         if verdict.exceeded == "max_concurrent_requests":
             await asyncio.sleep(_ENDING_S)
             verdict = await self._verdict(record, ask)
-        if verdict.exceeded == "requests_per_minute":
+        if verdict.exceeded not in (None, "max_concurrent_requests"):
             self._refusals[team] = verdict, time.monotonic()
         if verdict.exceeded:
             raise _refusal(team, verdict, headers)
@@ -76,7 +76,8 @@ class Quotas:
         """A request that another ingress began, and charged for."""
         if team.limited:
             self._accounts[team.tenant].open += 1
-            self._hold(record, _Lease(team, team.tokens_per_minute or 0, until=0))
+            entry = record.entry()
+            self._hold(record, _Lease(team, entry.prompt_tokens + entry.output_tokens, until=0))
 
     def _expected_tokens(self, team: Team, request: Request, prompt_tokens: int) -> int:
         if (limit := team.tokens_per_minute) is None:
@@ -116,15 +117,28 @@ class Quotas:
         self._wake()
 
     def _settle(self, record: Record) -> None:
-        (team, charged, until), entry = self._leases.pop(record), record.entry()
-        used = entry.prompt_tokens + entry.output_tokens if record.admitted_s is not None else 0
-        self._accounts[team.tenant].settle(charged, until, used, team.tokens_per_minute, time.time())
-        if entry.output_tokens and record.request:
+        entry, lease = record.entry(), self._leases[record]
+        tenant, unused = lease.team.tenant, lease.tokens - self._catch_up(record)
+        self._accounts[tenant].settle(max(unused, 0), lease.until)
+        del self._leases[record]
+        if entry.output_tokens and record.request and (limit := lease.team.tokens_per_minute):
             each = entry.output_tokens / len(record.request.choices)
-            usual = self._output_tokens.get(team.tenant, each)
-            self._output_tokens[team.tenant] = _MEMORY * usual + (1 - _MEMORY) * each
-        self._changed.add(team.tenant)
+            usual = self._output_tokens.get(tenant, limit * _FIRST_OUTPUT_SHARE)
+            if entry.reason is Reason.STOP:
+                usual = self._output_tokens.get(tenant, each)
+            if entry.reason is Reason.STOP or each > usual:  # one that was cut short says only that outputs get so long
+                self._output_tokens[tenant] = _MEMORY * usual + (1 - _MEMORY) * each
+        self._changed.add(tenant)
         self._wake()
+
+    def _catch_up(self, record: Record) -> int:
+        """Charges what the request has used beyond its lease, and returns all that it has used."""
+        lease, entry = self._leases[record], record.entry()
+        used = entry.prompt_tokens + entry.output_tokens if record.admitted_s is not None else 0
+        if used > lease.tokens and (share := share_of(lease.team, self._ingresses).tokens_per_minute):
+            self._accounts[lease.team.tenant].overrun(used - lease.tokens, share, time.time())
+            self._leases[record] = lease._replace(tokens=used)
+        return used
 
     def _wake(self) -> None:
         self._woken.set()
@@ -137,6 +151,8 @@ class Quotas:
         while self._asks or self._changed or self._accounts:
             self._woken.clear()
             if time.monotonic() - sent_all_at >= _HEARTBEAT_S or not self._ledger_up:
+                for record in list(self._leases):
+                    self._catch_up(record)
                 self._changed.update(self._accounts)
                 sent_all_at = time.monotonic()
                 self._forget_idle()
@@ -154,7 +170,7 @@ class Quotas:
         answer = await ask_ledger(changed, [ask for _, ask, _ in asks])
         self._ledger_up = answer is not None
         if answer is None:
-            asks, self._asks = asks + self._asks, []
+            asks, self._asks, self._changed = asks + self._asks, [], self._changed | tenants
         else:
             self._ingresses = answer[1]
         for place, waiting in enumerate(asks):

@@ -17,7 +17,7 @@ from rayllm.serve.garbage import YOUNG_IN_INGRESS, keep_collecting
 from rayllm.serve.lifecycle import log_through_serve, pulse, repeat, wait_until
 from rayllm.serve.responses.service import ResponseService
 from rayllm.serve.rpc import ask, find_actor
-from rayllm.serve.teams.limits import Account, Accounts, Ask, Verdict
+from rayllm.serve.teams.limits import LEARNING_S, Account, Accounts, Ask, Verdict
 from rayllm.serve.telemetry.ray_metrics import RayMetrics
 from rayllm.telemetry.entry import Entry
 from rayllm.telemetry.event_buffer import EventBatch
@@ -57,7 +57,7 @@ class Collector:
         self._store = RequestStore(supervisors, config.max_request_records, time.time())
         self._history = History(self._store, time.time())
         self._responses = ResponseService(config, self._store, self._flush_ingresses)
-        self._accounts = Accounts()
+        self._accounts, self._started_at = Accounts(), time.monotonic()
         self._cancelling: list[str] = []
         self._supervisors = supervisors
         self._ray_metrics = RayMetrics()
@@ -87,8 +87,13 @@ class Collector:
         self._ingresses.setdefault(ingress, _IngressState(actor))  # so that its death is noticed from the first call
         return await getattr(self._responses, method)(*args)
 
-    async def limits(self, ingress: str, changed: dict[str, Account], asks: list[Ask]) -> tuple[list[Verdict], int]:
-        return self._accounts.exchange(ingress, changed, asks, time.time()), max(len(self._ingresses), 1)
+    async def limits(
+        self, ingress: str, changed: dict[str, Account], asks: list[Ask]
+    ) -> tuple[list[Verdict], int] | None:
+        """None leaves the decision to the ingress."""
+        learning = time.monotonic() - self._started_at < LEARNING_S
+        verdicts = self._accounts.exchange(ingress, changed, () if learning else asks, time.time())
+        return None if learning else (verdicts, max(len(self._ingresses), 1))
 
     async def cancel(self, request_id: str) -> list[Entry]:
         """As `find`, once the request has ended."""
