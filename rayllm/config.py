@@ -1,21 +1,23 @@
 """The settings of a model and of a service."""
 
 import hashlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from rayllm.errors import ConfigError
+from rayllm.replica_config import Autoscaling as Autoscaling
+from rayllm.replica_config import PrefillConfig, as_autoscaling, as_prefill
 from rayllm.setting_parser import about, parse_settings
 from rayllm.setting_values import (
     as_adapters,
     as_choice,
     as_context,
     as_count,
+    as_counts,
     as_generation_overrides,
     as_image_limit,
     as_json_object,
     as_labels,
     as_metric_name,
-    as_pairs,
     as_positive,
     as_spares,
     as_switch,
@@ -40,38 +42,6 @@ def count_flag(flag: str, text: str, minimum: int = 1) -> int:
         return as_count(minimum)(text)
     except ValueError as expected:
         raise ConfigError(f"{flag} must be {expected}, such as 500 or 32k, but is {text!r}.") from None
-
-
-@dataclass(frozen=True, slots=True)
-class Autoscaling:
-    """The names are Ray Serve's."""
-
-    max_replicas: int = field(metadata=about(as_count(1), "The most replicas."))
-    min_replicas: int = field(default=1, metadata=about(as_count(0), "The fewest."))
-    initial_replicas: int | None = field(default=None, metadata=about(as_count(0), "Default: the fewest."))
-    upscale_delay_s: float = field(default=30.0, metadata=about(as_positive(or_zero=True), "Of need, before adding."))
-    downscale_delay_s: float = field(default=600.0, metadata=about(as_positive(or_zero=True), "Likewise, removing."))
-    downscale_to_zero_delay_s: float | None = field(
-        default=None, metadata=about(as_positive(or_zero=True), "For the last. Default: `downscale_delay_s`.")
-    )
-
-    def __post_init__(self) -> None:
-        if not self.min_replicas <= self.first_replicas <= self.max_replicas:
-            raise ConfigError(
-                "Autoscaling needs `min_replicas` <= `initial_replicas` <= `max_replicas`, but they are "
-                f"{self.min_replicas}, {self.first_replicas} and {self.max_replicas}."
-            )
-
-    @property
-    def first_replicas(self) -> int:
-        return self.min_replicas if self.initial_replicas is None else self.initial_replicas
-
-
-def _autoscaling(value: object) -> Autoscaling:
-    pairs = as_pairs(value)
-    if "target_ongoing_requests" in pairs:
-        raise ConfigError("rayllm scales on queued work and KV use, not on `target_ongoing_requests`. Remove it.")
-    return parse_settings(Autoscaling, pairs, "autoscaling setting", _advise)
 
 
 @dataclass(frozen=True, slots=True)
@@ -140,10 +110,10 @@ class ModelConfig:
     disable_vendor_kernels: bool = field(
         default=False, metadata=about(as_switch, "On a GPU, neither time nor use torch's FP8 matmul and attention.")
     )
-    tensor_parallel_size: int = field(default=1, metadata=about(as_count(1), "Workers that share one replica."))
+    tensor_parallel_size: int = field(default=1, metadata=about(as_count(1), "Workers that share each layer."))
     num_replicas: int = field(default=1, metadata=about(as_count(1), "Copies of the model."))
     autoscaling_config: Autoscaling | None = field(
-        default=None, metadata=about(_autoscaling, 'In place of `num_replicas`, such as {"max_replicas": 4}.')
+        default=None, metadata=about(as_autoscaling, 'In place of `num_replicas`, such as {"max_replicas": 4}.')
     )
     nnodes: int = field(default=1, metadata=about(as_count(1), "Nodes over which a replica's workers are spread."))
     label_selector: tuple[tuple[str, str], ...] = field(
@@ -285,16 +255,52 @@ class ModelConfig:
     mm_processor_kwargs: str | None = field(
         default=None, metadata=about(as_json_object, "Settings for transformers' image processor, as JSON.")
     )
+    pipeline_parallel_size: int = field(
+        default=1,
+        metadata=about(as_count(1), "Stages, each with some of the layers on `tensor_parallel_size` workers."),
+    )
+    pp_layer_partition: tuple[int, ...] = field(
+        default=(), metadata=about(as_counts, "The layers of each stage, such as 19,11. Default: by their weights.")
+    )
+    enable_expert_parallel: bool = field(
+        default=False, metadata=about(as_switch, "Give each rank whole experts, and not a slice of every one.")
+    )
+    prefill_config: PrefillConfig | None = field(
+        default=None,
+        metadata=about(
+            as_prefill, 'Replicas of their own for long prompts, such as {"num_replicas": 2}. Default: none.'
+        ),
+    )
 
     def __post_init__(self) -> None:
         if (self.lora_modules or self.allowed_lora_path) and not self.enable_lora:
             raise ConfigError("`lora_modules` and `allowed_lora_path` need `enable_lora`. Set that too.")
         if self.autoscaling_config and self.num_replicas != 1:
             raise ConfigError("`num_replicas` and `autoscaling_config` both set the number of replicas. Remove one.")
-        if self.tensor_parallel_size % self.nnodes:
+        if self.prefill_config and not self.enable_prefix_caching:
+            raise ConfigError("`prefill_config` needs `enable_prefix_caching`, by whose keys KV blocks are sent.")
+        if self.pp_layer_partition and len(self.pp_layer_partition) != self.pipeline_parallel_size:
+            raise ConfigError("`pp_layer_partition` needs one number for each stage of `pipeline_parallel_size`.")
+        if self.pipeline_parallel_size > 1:
+            self._check_pipeline()
+        elif self.tensor_parallel_size % self.nnodes:
             raise ConfigError(
                 f"`nnodes` is {self.nnodes}, but must divide `tensor_parallel_size`, {self.tensor_parallel_size}."
             )
+
+    def _check_pipeline(self) -> None:
+        if self.pipeline_parallel_size % self.nnodes:
+            raise ConfigError(
+                f"`nnodes` is {self.nnodes}, but must divide `pipeline_parallel_size`, {self.pipeline_parallel_size}, "
+                "because a stage's ranks share a node."
+            )
+        conflicts = {
+            "`speculative_config`": self.speculative_config and self.speculative_config.max_tokens,
+            "`enable_lora`": self.enable_lora,
+            "the settings for images": self.demands_images,
+        }
+        if conflict := next((name for name, is_set in conflicts.items() if is_set), None):
+            raise ConfigError(f"`pipeline_parallel_size` above 1 cannot be used with {conflict}. Remove one of them.")
 
     @property
     def name(self) -> str:
@@ -329,7 +335,9 @@ class ModelConfig:
 
     @property
     def max_images(self) -> int:
-        return 0 if self.language_model_only else 32 if self.limit_mm_per_prompt is None else self.limit_mm_per_prompt
+        if self.language_model_only or self.pipeline_parallel_size > 1:
+            return 0
+        return 32 if self.limit_mm_per_prompt is None else self.limit_mm_per_prompt
 
     @property
     def demands_images(self) -> bool:
@@ -342,8 +350,27 @@ class ModelConfig:
         return self.autoscaling_config or Autoscaling(self.num_replicas, self.num_replicas)
 
     @property
+    def world_size(self) -> int:
+        """A replica's ranks. Those of a stage are consecutive."""
+        return self.tensor_parallel_size * self.pipeline_parallel_size
+
+    @property
     def ranks_per_node(self) -> int:
-        return self.tensor_parallel_size // self.nnodes
+        return self.world_size // self.nnodes
+
+    @property
+    def prefill(self) -> "ModelConfig | None":
+        """The settings of its prefill replicas, if it has any."""
+        if (own := self.prefill_config) is None:
+            return None
+        return replace(
+            self,
+            num_replicas=own.num_replicas,
+            autoscaling_config=own.autoscaling_config,
+            label_selector=own.label_selector or self.label_selector,
+            max_num_batched_tokens=own.max_num_batched_tokens or self.max_num_batched_tokens,
+            prefill_config=None,
+        )
 
     @staticmethod
     def parse(settings: object) -> "ModelConfig":
@@ -368,7 +395,7 @@ class ServiceConfig:
     models: tuple[ModelConfig, ...] = field(metadata=about(_models, "The models to serve."))
     num_ingress_replicas: int = field(default=1, metadata=about(as_count(1), "Processes that handle HTTP and text."))
     ingress_autoscaling_config: Autoscaling | None = field(
-        default=None, metadata=about(_autoscaling, "In place of `num_ingress_replicas`.")
+        default=None, metadata=about(as_autoscaling, "In place of `num_ingress_replicas`.")
     )
     ingress_label_selector: tuple[tuple[str, str], ...] = field(
         default=(), metadata=about(as_labels, "The Ray labels of the nodes for the ingress, supervisors and ledger.")

@@ -55,8 +55,8 @@ def _executor(config: ModelConfig) -> Executor:
     """A GPU's worker gets a process of its own, because nothing less recovers from a hang or a fault of the device."""
     from rayllm.kernels.select import wants_gpu  # imports torch, which `environment.configure` must precede
 
-    if config.tensor_parallel_size > 1 or wants_gpu(config):
-        return ProcessExecutor("rayllm.worker", config.tensor_parallel_size)
+    if config.world_size > 1 or wants_gpu(config):
+        return ProcessExecutor("rayllm.worker", config.world_size)
     preload(config)  # imports are not safe to race with the caller's own
     return ThreadExecutor(run_worker)
 
@@ -80,8 +80,9 @@ class LLM:
         for note in translation.notes:
             logging.getLogger(__name__).warning("%s", note)
         config = pinned(ModelConfig.parse(translation.settings))
-        if config.nnodes > 1:
-            raise ConfigError("`LLM` runs on one machine. To use `nnodes`, serve the model on a Ray cluster.")
+        if config.nnodes > 1 or config.prefill_config:
+            setting = "prefill_config" if config.prefill_config else "nnodes"
+            raise ConfigError(f"`LLM` runs on one machine. To use `{setting}`, serve the model on a Ray cluster.")
         self._config, self._architecture = config, read_architecture(config)  # before any worker starts
         environment.configure()
         self._tokenizer = Tokenizer(config)

@@ -88,6 +88,13 @@ def as_texts(value: object) -> tuple[str, ...]:
     return tuple(as_text(item).strip("\"' ") for item in items)
 
 
+def as_counts(value: object) -> tuple[int, ...]:
+    try:
+        return tuple(map(as_count(1), as_texts(value)))
+    except ValueError:
+        raise ValueError("a list of whole numbers of at least 1") from None
+
+
 def as_metric_name(value: object) -> str:
     if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_:]*", str(value)) or not isinstance(value, str):
         raise ValueError("letters, digits, `_` and `:`, such as `vllm:`")

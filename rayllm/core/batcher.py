@@ -1,6 +1,7 @@
 """Filling one step: which sequences decode, which prefill and how far, and which make room."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Container, Iterator
 
 from rayllm.core.capacity import Capacity
@@ -10,7 +11,9 @@ from rayllm.core.kv.manager import KVCacheManager
 from rayllm.core.kv.pool import BlockIndex
 from rayllm.core.kv.retained import RetainedKV, RetainedSequence
 from rayllm.core.kv.state import StateCacheManager
+from rayllm.core.kv.transfers import Imports
 from rayllm.core.lengths import OutputLengths
+from rayllm.core.microbatch import decodes, microbatch
 from rayllm.core.policy import MIN_CHUNK, OVERTAKING_SHARE, may_overtake, may_overtake_streams, prefill_budget_s
 from rayllm.core.prefetch import Prefetches
 from rayllm.core.scheduled_batch import ScheduledBatch
@@ -36,6 +39,7 @@ class Batcher:
         candidates: Container[str],
         speculator: Speculator,
         retained: RetainedKV | None = None,
+        totals: Counter[str] | None = None,
     ) -> None:
         """`candidates` are the requests that run only in trials. The `retained` sequences run from the start."""
         retained = retained or RetainedKV(BlockIndex(), {})
@@ -44,6 +48,7 @@ class Batcher:
         self.capacity = capacity
         manager = StateCacheManager if capacity.pool.state_blocks else KVCacheManager
         self.kv = manager(capacity.pool, capacity.prefix_caching, retained.index, held)
+        self.imports = Imports(self.kv, Counter() if totals is None else totals)
         self.speculator = speculator
         self.prefetches = Prefetches(capacity)
         self.waiting = WaitingQueue()
@@ -79,15 +84,16 @@ class Batcher:
         running = list(self.running)
         if self._candidates:
             running = [sequence for sequence in running if sequence.request.id not in self._candidates]
+        shared = len(running) < len(self.running) and bool(self._candidates)
+        if self.capacity.stages > 1:
+            shared, running = shared or any(map(decodes, running)), microbatch(running, self.capacity.stages)
         prefilling = self._decode(batch, running, drained)
         if batch.budget and not self.must_drain and (prefilling or (admit and self.waiting)):
             self._passed_over = 0
-            for woken in self.kv.woken, self.prefetches.woken:
+            for woken in self.kv.woken, self.prefetches.woken, self.imports.woken:
                 while woken:
                     self.waiting.resume(woken.pop())
-            seconds = self._prefill_budget_s(
-                batch, now, shared=len(running) < len(self.running) and bool(self._candidates)
-            )
+            seconds = self._prefill_budget_s(batch, now, shared)
             start = (lambda: self._start_next(batch, self.waiting.first)) if admit else (lambda: None)
             self._prefill(batch, prefilling, seconds, start, admit)
 
@@ -112,6 +118,8 @@ class Batcher:
     def complete(self, batch: ScheduledBatch) -> None:
         """Nothing more joins the step. A prefill gives back its windows' blocks at once, so it holds only one chunk."""
         self.kv.add_states(batch)
+        if self.capacity.stages > 1:
+            batch.first_tokens = tuple(each.tokens[at] for each, at in zip(batch.sequences, batch.starts, strict=True))
         self.speculator.propose(batch, self._look_ahead)
         for sequence in batch.sequences[: batch.decoding] if batch.proposals else ():
             batch.new_blocks += sequence.new_blocks
@@ -169,14 +177,23 @@ class Batcher:
         """Give it a row and blocks, if it can be expected to finish without preempting anyone."""
         self.admitting = sequence
         # One state's blocks stay free, for the checkpoint that it starts from and for those that steps write.
-        wanted = self.reserved + self._expected_blocks(sequence, sequence.size) + self.capacity.pool.state_blocks
-        if not self.rows:
+        own = self._expected_blocks(sequence, sequence.size)
+        wanted = self.reserved + self.imports.reserved + own + self.capacity.pool.state_blocks
+        if self.imports.is_pending(sequence):
+            pass
+        elif len(self.rows) <= len(self.imports):
             batch.lacked = "rows"
+        elif not batch.trial and self.imports.wants(sequence):
+            if wanted <= self.kv.free:
+                self.imports.begin(sequence, own)
+            else:
+                batch.lacked = "blocks"
         elif self.kv.still_lacks(sequence, wanted):
             batch.lacked = "blocks"
         elif not self.kv.await_prefix(sequence) and self._is_prefetched(sequence, patient=not batch.trial):
             if self.kv.admit(sequence, self.rows[-1], wanted):
                 self.waiting.start(sequence)
+                self.imports.started(sequence)
                 self._run(sequence)
             else:
                 batch.lacked = "blocks"

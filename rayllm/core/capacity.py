@@ -6,7 +6,6 @@ from rayllm.config import ModelConfig
 from rayllm.protocol.cache import KVPool
 from rayllm.protocol.step import Ready, Together
 
-STEPS_IN_FLIGHT = 2  # so that the next step is already with the workers when one ends
 _INPUTS_PER_PLACE = 16  # in the queue: a request to embed brings up to 2,048, and each needs only one step
 
 
@@ -26,6 +25,7 @@ class Capacity:
     adapter_slots: int = 0
     host_adapters: int = 0
     encoding_tokens: int = 0
+    stages: int = 1
 
     @staticmethod
     def of(config: ModelConfig, ready: Ready) -> "Capacity":
@@ -35,14 +35,20 @@ class Capacity:
             ready.max_num_batched_tokens,
             ready.limits.vocab_size,
             config.enable_prefix_caching and ready.together != "prompts",
-            config.max_step_time_s,
+            config.max_step_time_s / config.pipeline_parallel_size,  # a token waits for one step on each stage
             config.max_queued_requests * (1 if ready.generates else _INPUTS_PER_PLACE),
             config.max_queued_tokens,
             ready.together,
             config.max_loras,
             max(config.max_loras, config.max_cpu_loras or 2 * config.max_loras),
             ready.encoding_tokens,
+            config.pipeline_parallel_size,
         )
+
+    @property
+    def steps_in_flight(self) -> int:
+        """One for each stage. A single stage has two, so that the next is already there when one ends."""
+        return max(2, self.stages)
 
     @property
     def prefix_cache_tokens(self) -> int:

@@ -27,6 +27,7 @@ class ScheduledBatch:
     drafts: list[int] = field(default_factory=list)  # of its first sequences
     proposals: list[Proposal] = field(default_factory=list)
     draft_work: tuple[int, ...] = ()  # the `Work` of the proposals
+    first_tokens: tuple[int, ...] = ()
 
     def add(self, sequence: Sequence, count: int, completes: bool) -> None:
         self.budget -= count
@@ -71,4 +72,5 @@ class ScheduledBatch:
             tuple(self.state_blocks),
             tuple(self.drafts),
             tuple(self.proposals),
+            self.first_tokens,
         )

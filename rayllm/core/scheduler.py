@@ -5,7 +5,7 @@ from itertools import count
 
 from rayllm.core.admission.controller import AdmissionController
 from rayllm.core.batcher import Batcher
-from rayllm.core.capacity import STEPS_IN_FLIGHT, Capacity
+from rayllm.core.capacity import Capacity
 from rayllm.core.cost import CostModel, Work
 from rayllm.core.diagnosis import BottleneckDetector
 from rayllm.core.heap import Heap
@@ -20,7 +20,7 @@ from rayllm.core.speculation.tuner import Tuner
 from rayllm.errors import Reason, RequestError
 from rayllm.protocol.constraint import Constraint
 from rayllm.protocol.health import Diagnosis
-from rayllm.protocol.request import CrashRecord, Event, Note, Output, Request, TokenLogprobs
+from rayllm.protocol.request import CrashRecord, Event, KVSource, Note, Output, Request, TokenLogprobs
 from rayllm.protocol.step import Masks, ModelRunnerOutput, Prefetch, Prefetched, SchedulerOutput
 
 POISON_MESSAGE = (
@@ -37,6 +37,10 @@ class SpoiledKVCache(Exception):
 
     def __str__(self) -> str:
         return "a sequence failed in its first step on the KV cache that was kept from before the last restart"
+
+
+def _is_for_export(choices: dict[int, Sequence]) -> bool:
+    return next(iter(choices.values())).request.keeps_tail
 
 
 class Scheduler:
@@ -57,7 +61,7 @@ class Scheduler:
         self._deadlines = Heap(lambda sequence: sequence.deadline)
         self._outputs: list[Output] = []
         self._arrivals = count()
-        self._epoch = 0
+        self.epoch = 0
         self._down = False
         self._retained: RetainedKV | None = None  # from a crash until the restart
         self._readmitted: dict[Sequence, int] = {}  # at the last restart, each with the tokens that it got back
@@ -68,12 +72,14 @@ class Scheduler:
         self._in_flight: deque[ScheduledBatch] = deque()
         self._filling: ScheduledBatch | None = None
         self._trial_is_next = False
-        self._epoch += 1
+        self.epoch += 1
         self._admission.forget()
         for sequence in self.sequences():
             sequence.reset()
         candidates, drafts = self._quarantine.candidates, speculator(capacity, self._cost, self.tuner)
-        self.batcher = Batcher(capacity, self._cost, self._lengths, self._tell, candidates, drafts, retained)
+        self.batcher = Batcher(
+            capacity, self._cost, self._lengths, self._tell, candidates, drafts, retained, self.totals
+        )
         hoped_for = self._retained.sequences if self._retained else {}  # so that arrivals are not refused for them
         for sequence in self.sequences():
             if sequence.row < 0:
@@ -138,6 +144,20 @@ class Scheduler:
             self._outputs.append(Output(request_id, index, reason=reason, message=message))
         self.abort(request_id)
 
+    def hand_over(self, source: KVSource | None) -> int:
+        """End every request, each with a note to go on elsewhere. Returns how many sequences leave blocks behind."""
+        committed = committed_tokens(self.batcher.running, self._in_flight) if self.batcher.kv.shares else {}
+        for sequence, computed in committed.items():
+            if computed == len(sequence.tokens) - 1:
+                self.batcher.kv.publish_tail(sequence, computed)
+        leaving = {request_id: choices for request_id, choices in self.requests.items() if not _is_for_export(choices)}
+        for request_id, choices in leaving.items():
+            has_blocks = any(committed.get(each) for each in choices.values())
+            note = Note(Event.HANDED_OVER, kv_source=source if has_blocks else None)
+            self._outputs.append(Output(request_id, next(iter(choices)), note=note))
+            self.abort(request_id)
+        return sum(computed > 0 for sequence, computed in committed.items() if sequence.ended)
+
     def expire(self, now: float) -> None:
         while (sequence := self._deadlines.first()) and sequence.deadline <= now:
             self.fail(sequence.request.id, Reason.DEADLINE_EXCEEDED, "The request did not finish by its deadline.")
@@ -162,8 +182,11 @@ class Scheduler:
         self._quarantine.take_over(sequences, now)
         self._admission.forget()
         for sequence in sequences:
-            if sequence.choice.crash_record and sequence.has_output:
-                sequence.lost_tokens, sequence.lost_in_crash = len(sequence.tokens) - 1, True
+            if sequence.has_output:
+                sequence.lost_tokens, sequence.lost_in_crash = (
+                    len(sequence.tokens) - 1,
+                    bool(sequence.choice.crash_record),
+                )
             sequence.skips_cache = self._quarantine.crashed_alone(sequence.request.id)
             self.batcher.enqueue(sequence)
 
@@ -199,7 +222,9 @@ class Scheduler:
 
     def schedule(self, now: float) -> SchedulerOutput | None:
         in_flight, batcher = self._in_flight, self.batcher
-        if in_flight and (len(in_flight) == STEPS_IN_FLIGHT or in_flight[-1].trial or batcher.must_drain):
+        if in_flight and (
+            len(in_flight) == batcher.capacity.steps_in_flight or in_flight[-1].trial or batcher.must_drain
+        ):
             return None
         batcher.must_drain = False
         if self._quarantine.candidates:
@@ -222,7 +247,7 @@ class Scheduler:
 
     def _new_batch(self, trial: bool = False) -> ScheduledBatch:
         step, budget = self.batcher.kv.blocks.step, self.batcher.capacity.max_num_batched_tokens
-        self._filling = ScheduledBatch(self._epoch, step, budget, trial)
+        self._filling = ScheduledBatch(self.epoch, step, budget, trial)
         return self._filling
 
     def _take_turns(self, now: float) -> ScheduledBatch:
@@ -244,11 +269,14 @@ class Scheduler:
         return batch
 
     def masks(self) -> Masks | None:
-        """The oldest step's masks, if it needs any. Only then are all the tokens that they depend on known."""
-        if not self._in_flight or not self._in_flight[0].masked:
+        """A step's masks, once all the tokens that they depend on are known: when it is the oldest, or in a pipeline
+        as soon as it is scheduled.
+        """
+        place = -1 if self.batcher.capacity.stages > 1 else 0
+        if not self._in_flight or not self._in_flight[place].masked:
             return None
         anything = b"\xff" * (-(-self.batcher.capacity.vocab_size // 32) * 4)
-        batch, rows = self._in_flight[0], []
+        batch, rows = self._in_flight[place], []
         drafts = dict(zip(batch.sequences, batch.drafts, strict=False))
         for sequence in batch.masked:
             masks = [anything] * (1 + drafts.get(sequence, 0))
@@ -262,7 +290,7 @@ class Scheduler:
 
     def prefetch(self) -> Prefetch | None:
         """Call it after each `schedule`, and send this before that step."""
-        return self.batcher.prefetches.take_order(self._epoch)
+        return self.batcher.prefetches.take_order(self.epoch)
 
     # Results
 
@@ -270,7 +298,7 @@ class Scheduler:
         self._admission.images.observe(self.batcher.prefetches.arrived(news.key), news.elapsed_s)
 
     def commit(self, result: ModelRunnerOutput, now: float) -> None:
-        if result.epoch != self._epoch:
+        if result.epoch != self.epoch:
             return
         batch = self._in_flight[0]  # it stays in flight, and so to blame, until this has gone well
         assert result.step == batch.step, "results come in order"
@@ -341,6 +369,8 @@ class Scheduler:
         if len(tokens) > 1:
             self.batcher.kv.publish(sequence, len(sequence.tokens) - 1)
         if reason:
+            if sequence.request.keeps_tail:
+                self.batcher.kv.publish_tail(sequence, len(sequence.tokens))
             self._end(sequence, cut_short=reason is Reason.LENGTH)
 
     # Crashes

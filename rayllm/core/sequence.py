@@ -24,11 +24,13 @@ class Sequence:
         "cached_tokens",
         "choice",
         "constraint",
+        "counted_import",
         "deadline",
         "drafting",
         "ended",
         "expected_len",
         "first_blocks",
+        "held_before_import",
         "lost_in_crash",
         "lost_tokens",
         "matched",
@@ -72,6 +74,8 @@ class Sequence:
         self.lost_tokens = 0  # that were computed when it last lost its blocks
         self.lost_in_crash = False  # and not by preemption
         self.skips_cache = False  # it computes all its own blocks, so that a spoiled one is not held against it
+        self.held_before_import = -1  # the tokens that the prefix cache had, if it has asked another replica for more
+        self.counted_import = False
         self.ended = False
         self.reset()
 

@@ -45,6 +45,7 @@ class LoadMeter:
         """Sequences, their uncomputed prompt tokens, and the tokens that they hold in the KV cache."""
         batcher = self._scheduler.batcher
         running, pool = list(batcher.running), batcher.capacity.pool
-        uncomputed = batcher.waiting.tokens + sum(sequence.num_uncomputed_tokens for sequence in running)
+        uncomputed = max(0, batcher.waiting.tokens - batcher.imports.pending_tokens)
+        uncomputed += sum(sequence.num_uncomputed_tokens for sequence in running)
         held = (pool.num_blocks - batcher.kv.free) * pool.block_size // len(pool.windows)
         return len(running) + len(batcher.waiting), uncomputed, held

@@ -16,11 +16,11 @@ from rayllm.protocol.request import Limits, Output
 
 
 class LocalEngine(Engine):
-    def __init__(self, config: ModelConfig, executor: Executor) -> None:
+    def __init__(self, config: ModelConfig, executor: Executor, transfers: bool = False) -> None:
         self._outputs: queue.SimpleQueue[list[Output]] = queue.SimpleQueue()
         self._policy = RestartPolicy(config.max_restarts)
         config = replace(config, max_queued_requests=sys.maxsize, max_queued_tokens=sys.maxsize)  # the caller waits
-        super().__init__(config, executor, self._outputs.put, lambda: self._outputs.put([]))
+        super().__init__(config, executor, self._outputs.put, lambda: self._outputs.put([]), transfers=transfers)
 
     def load(self, progress: Callable[[str], object] = lambda detail: None) -> Limits:
         while (status := self._supervise()).state is State.LOADING:
@@ -37,7 +37,7 @@ class LocalEngine(Engine):
             outputs = []
         if not outputs:
             self._supervise()
-        return [output for output in outputs if output.note is None or output.reason]
+        return [output for output in outputs if output.note is None or output.reason or output.note.kv_source]
 
     def _supervise(self) -> EngineStatus:
         status = self.status()

@@ -19,14 +19,19 @@ from rayllm.engine.recovery.outages import Outages
 from rayllm.engine.recovery.policy import STALL_S, Order
 from rayllm.engine.recovery.watchdog import StepHang, Watchdog
 from rayllm.engine.saturation import Saturation
+from rayllm.engine.transfer.loop_access import LoopAccess
+from rayllm.engine.transfer.receiver import Receiver
+from rayllm.engine.transfer.source import Source
 from rayllm.engine.worker_manager import WorkerManager
 from rayllm.engine.workers import News, WorkerFault, WorkerHang
 from rayllm.errors import Reason, RequestError
+from rayllm.protocol.channel import Address
 from rayllm.protocol.constraint import Constraint
 from rayllm.protocol.health import Cause, EngineStatus, Fault, Scope, State
-from rayllm.protocol.request import Output, Request
+from rayllm.protocol.request import KVSource, Output, Request
 from rayllm.protocol.startup import Progress, Stage
 from rayllm.protocol.step import Masks, ModelRunnerOutput, Prefetched, Ready, SchedulerOutput
+from rayllm.protocol.transfer import KVReadDone
 from rayllm.telemetry.activity import Activity
 
 logger = logging.getLogger(__name__)
@@ -58,18 +63,25 @@ class Engine:
         changed: Callable[[], None],
         name: str = "engine",
         host: str = "127.0.0.1",
+        transfers: bool = False,
     ) -> None:
+        """With `transfers`, it exchanges KV blocks with other engines."""
         self._config = config
         self._deliver = deliver
         self._changed = changed
-        self._workers = WorkerManager(config, executor, host)
+        self._workers = WorkerManager(config, executor, host, transfers)
         self._cost = cost = CostModel()
-        self._watchdog = Watchdog(config.step_timeout_s, cost, self._observe)
+        self._watchdog = Watchdog(config.step_timeout_s, cost, self._observe, config.pipeline_parallel_size)
         self._saturation = Saturation(config.name)
         self._outages = Outages(name)
         self._commands: deque[Callable[[], None]] = deque([self._start_workers])
         self._scheduler = Scheduler(Capacity(), cost, monotonic())
         self.meter = LoadMeter(self._scheduler, cost, self._watchdog, monotonic())
+        access = LoopAccess(self._scheduler, self._command)
+        self._receiver = Receiver(access, self._workers.send)
+        self.kv_source = (
+            Source(access, host, lambda request: self._add(request, None), self._kv_ends) if transfers else None
+        )
         self._ready: Ready | None = None
         self._state = State.LOADING
         self._detail = Stage.START.value
@@ -90,6 +102,17 @@ class Engine:
 
     def abort(self, request_id: str, choice: int | None = None) -> None:
         self._command(lambda: self._scheduler.abort(request_id, choice))
+
+    def hand_over(self) -> None:
+        """Every request ends here with a note, by which another engine can take it and pull its blocks."""
+
+        def hand_over() -> None:
+            source = self.kv_source
+            pulls = self._scheduler.hand_over(KVSource(source.address) if source else None)
+            if source:
+                source.expect(pulls)
+
+        self._command(hand_over)
 
     def reset_prefix_cache(self) -> None:
         self._command(self._scheduler.reset_prefix_cache)
@@ -152,7 +175,17 @@ class Engine:
             crash_recomputed_tokens=scheduler.totals["crash_recomputed_tokens"],
             speculation=scheduler.tuner.stats(),
             adapters=batcher.prefetches.adapters,
+            load_tokens=self.meter.tokens(),
+            kv_format=self._ready.kv_format if self._ready else "",
+            kv_address=self.kv_source.address if self.kv_source else None,
+            kv_transferred_tokens=scheduler.totals["kv_transferred_tokens"],
+            kv_transfer_failures=scheduler.totals["kv_transfer_failures"],
         )
+
+    def _kv_ends(self) -> tuple[str, tuple[Address, ...]]:
+        if self._state is not State.READY or self._ready is None:
+            raise ConnectionError("the engine is not ready")
+        return self._ready.kv_format, self._workers.kv_addresses
 
     def _stalled_s(self) -> float:
         waited_s = monotonic() - self._iterated_at
@@ -178,6 +211,8 @@ class Engine:
                 if self._delivering:  # only the ingress knows which tokens arrived, so it must do the resuming
                     scope = Scope.REPLICA
                 self._stop(scope, f"the engine loop raised {type(error).__name__}: {error}")
+        if self.kv_source:
+            self.kv_source.close()
         self._workers.close()
 
     def _iterate(self) -> None:
@@ -197,6 +232,8 @@ class Engine:
         if self._state is State.READY:
             self._flush()  # before scheduling, so that tokens never wait for a grammar's masks
             self._feed_workers(now)
+            if scheduler.batcher.imports.begun:
+                self._receiver.start_pulls(self._kv_ends()[0])
             self._flush()
             if positions := self._positions.updates(scheduler.batcher.waiting, now):
                 self._deliver(positions)
@@ -276,8 +313,12 @@ class Engine:
         if isinstance(message, ModelRunnerOutput):
             self._watchdog.answered(message.elapsed_s, now, message.speculated)
             self._scheduler.commit(message, now)
+            if self.kv_source:
+                self.kv_source.stepped()
             if self._state is State.READY:
                 self._outages.made_tokens()
+        elif isinstance(message, KVReadDone):
+            self._receiver.reported(message)
         elif isinstance(message, Prefetched):
             self._scheduler.prefetched(message)
         elif isinstance(message, Progress) and self._watchdog.busy:
@@ -346,6 +387,7 @@ class Engine:
             self._state = State.FAILED
         self._detail = cause
         explained = self._scheduler.crashed(now)
+        self._receiver.reset()
         if scope is not Scope.LOOP:
             self._workers.stop()
             self._watchdog.clear()

@@ -11,6 +11,7 @@ from rayllm.engine.recovery.fallbacks import Fallbacks
 from rayllm.engine.recovery.kept_memory import KeptMemory
 from rayllm.engine.recovery.standby import Standby
 from rayllm.engine.workers import News, WorkerFault, WorkerGroup
+from rayllm.protocol.channel import Address
 from rayllm.protocol.health import StandbyStatus, WorkerInfo
 from rayllm.protocol.step import Load, ModelRunnerOutput, Ready, ToWorker
 from rayllm.telemetry.activity import Activity
@@ -21,7 +22,8 @@ logger = logging.getLogger(__name__)
 class WorkerManager:
     """For the engine's thread. Others may call `wake`, and read its properties."""
 
-    def __init__(self, config: ModelConfig, executor: Executor, host: str) -> None:
+    def __init__(self, config: ModelConfig, executor: Executor, host: str, transfers: bool = False) -> None:
+        self._transfers = transfers
         self.config = config
         self._executor = executor
         self._host = host
@@ -40,6 +42,10 @@ class WorkerManager:
     @property
     def standbys(self) -> tuple[StandbyStatus, ...]:
         return tuple(each.status() for each in list(self._standbys))
+
+    @property
+    def kv_addresses(self) -> tuple[Address, ...]:
+        return tuple(address for _, address in sorted(self._group.kv_addresses.items())) if self._group else ()
 
     def start(self) -> Ready | None:
         """A standby takes over if there is one. If that is not ready yet, Ready comes from `poll`."""
@@ -118,7 +124,9 @@ class WorkerManager:
         return WorkerGroup(self.config, self._executor, self._host)
 
     def _load(self) -> Load:
-        return Load(self.fallbacks.apply(self.config), calibrate=False, nvls=self.fallbacks.nvls)
+        return Load(
+            self.fallbacks.apply(self.config), calibrate=False, nvls=self.fallbacks.nvls, transfers=self._transfers
+        )
 
     def _standby_order(self) -> Load | None:
         keepers = self.memory.addresses if self.memory.holds_kv else ()

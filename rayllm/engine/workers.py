@@ -11,7 +11,7 @@ from rayllm.config import ModelConfig
 from rayllm.engine.executor import Executor
 from rayllm.engine.recovery.start_watchdog import StartWatchdog
 from rayllm.errors import EngineError
-from rayllm.protocol.channel import Channel, listen
+from rayllm.protocol.channel import Address, Channel, listen
 from rayllm.protocol.codec import encode
 from rayllm.protocol.health import WorkerInfo
 from rayllm.protocol.keeper import Damage
@@ -28,10 +28,11 @@ from rayllm.protocol.step import (
     ToDriver,
     ToWorker,
 )
+from rayllm.protocol.transfer import KVReadDone
 
 _CHECK_PROCESSES_S = 0.25
 
-News = Progress | Finding | Checked | Ready | Prefetched
+News = Progress | Finding | Checked | Ready | Prefetched | KVReadDone
 
 
 class WorkerFault(EngineError):
@@ -79,16 +80,17 @@ class WorkerGroup:
         self._peers: list[_Peer] = []
         self.order: Load | Check | None = None
         self.ready: Ready | None = None
+        self.kv_addresses: dict[int, Address] = {}  # by rank
         self.damage: set[Damage] = set()  # what its ranks' errors may have done to memory
         self.workers: tuple[WorkerInfo, ...] = ()
         self.processes = executor.launch(address)
-        ranks, timeout_s = config.tensor_parallel_size, config.progress_timeout_s
+        ranks, timeout_s = config.world_size, config.progress_timeout_s
         self._starting: StartWatchdog | None = StartWatchdog(ranks, timeout_s, self.processes.observe, monotonic())
 
     def start(self, order: Load | Check) -> None:
         assert self._starting is not None
         self.order = order
-        for rank in range(self._config.tensor_parallel_size):  # the wait for an order was no hang
+        for rank in range(self._config.world_size):  # the wait for an order was no hang
             self._starting.heard(rank, replace(self._starting.progress(rank), waiting=False), monotonic())
         if self._listener is None:
             self.send(order)
@@ -189,7 +191,7 @@ class WorkerGroup:
                 case Progress() if self._starting and peer.info:
                     self._starting.heard(peer.info.rank, message, monotonic())
                     yield self._starting.progress()
-                case Progress() | Finding() | Prefetched():
+                case Progress() | Finding() | Prefetched() | KVReadDone():
                     yield message
                 case Hello(rank, pid):
                     self._register(peer, WorkerInfo(rank, pid, peer.node))
@@ -199,6 +201,8 @@ class WorkerGroup:
                             self._write(other, encode(message))
                 case Ready() | Checked() if self._starting and peer.info:
                     peer.ready = True
+                    if isinstance(message, Ready) and message.kv_address:
+                        self.kv_addresses[peer.info.rank] = message.kv_address
                     self._starting.ready(peer.info.rank, monotonic())
                     if all(other.ready for other in self._peers):
                         self._starting = None
@@ -211,7 +215,7 @@ class WorkerGroup:
     def _register(self, peer: _Peer, info: WorkerInfo) -> None:
         peer.info = info
         self.workers = tuple(sorted((*self.workers, info), key=lambda worker: worker.rank))
-        if len(self.workers) == self._config.tensor_parallel_size:
+        if len(self.workers) == self._config.world_size:
             self._stop_listening()
             for unknown in [other for other in self._peers if other.info is None]:
                 self._drop(unknown)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from rayllm.errors import Reason, RequestError
 from rayllm.frontend.backend import Backend, Relay, TokenStream
-from rayllm.protocol.request import Choice, CrashRecord, Event, Limits, Note, Output, Request
+from rayllm.protocol.request import Choice, CrashRecord, Event, KVSource, Limits, Note, Output, Request
 
 MAX_LOSSES_WITHOUT_TOKEN = 16  # replicas that may die under it; the search for poison among 4,096 takes as many
 _RETRY_S = (0.0, 0.02, 0.05, 0.1, 0.25, 0.5)
@@ -17,8 +17,14 @@ _RETRY_S = (0.0, 0.02, 0.05, 0.1, 0.25, 0.5)
 class Interrupted(Exception):
     """Raised by the wrapped backend's `open` and `read`: this attempt is over, and another may succeed."""
 
-    def __init__(self, lost_replica: str | None = None, recovered: Callable[[], None] = lambda: None) -> None:
+    def __init__(
+        self,
+        lost_replica: str | None = None,
+        recovered: Callable[[], None] = lambda: None,
+        kv_source: KVSource | None = None,
+    ) -> None:
         super().__init__(lost_replica)
+        self.kv_source = kv_source  # the replica that handed it back, if that still has its blocks
         self.lost_replica = lost_replica  # None if it was handed back in good order, or never admitted
         self.recovered = recovered  # to be called once, when the request has moved on or ended
 
@@ -58,6 +64,7 @@ class _ResumingStream:
         self._relay: Relay | None = None
         self._connecting: asyncio.Task[None] | None = None
         self._crash_record: CrashRecord | None = None
+        self._kv_source: KVSource | None = None
         self._outages: list[Interrupted] = []  # since the last token
 
     async def connect(self) -> None:
@@ -123,7 +130,13 @@ class _ResumingStream:
             for each in self._open.values()
         )
         timeout_s = None if self._request.timeout_s is None else self._deadline - time.monotonic()
-        return replace(self._request, choices=tuple(choices), timeout_s=timeout_s, resumed=self._admitted)
+        return replace(
+            self._request,
+            choices=tuple(choices),
+            timeout_s=timeout_s,
+            resumed=self._admitted,
+            kv_source=self._kv_source,
+        )
 
     def _record(self, outputs: list[Output]) -> list[Output]:
         wanted = []
@@ -156,7 +169,7 @@ class _ResumingStream:
         assert self._attempt is not None
         self._attempt.close()
         self._attempt = self._connecting = None
-        lost = outage.lost_replica is not None
+        lost, self._kv_source = outage.lost_replica is not None, outage.kv_source
         if lost:
             self._outages.append(outage)
         self._crash_record = (self._crash_record or CrashRecord()) if lost else None

@@ -74,6 +74,7 @@ class ExpertSpec:
     activation: Activation | ClampedSwiGlu
     gated: bool = True
     weight_inputs: bool = False  # a token's weight multiplies an expert's input, not its output; never with biases
+    elsewhere: int = 0  # experts that other ranks hold. If there are any, an id of -1 stands for one, and adds nothing
 
 
 # Of the experts' first and second matrices: `[experts, out]`. Like the matrices, they may be only outlines.
@@ -120,7 +121,8 @@ class Experts(Protocol):
     def __call__(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         """The weighted sum of each token's experts, as a new tensor.
 
-        `ids` is int32 and `weights` is float32, both `[tokens, top_k]` and contiguous. Every id must be an expert's.
+        `ids` is int32 and `weights` is float32, both `[tokens, top_k]` and contiguous. Every id must be an expert's,
+        unless `ExpertSpec.elsewhere` allows -1.
         """
 
 

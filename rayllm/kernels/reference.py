@@ -82,7 +82,7 @@ class ReferenceExperts:
 
     def __call__(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         spec, y = self.spec, torch.zeros_like(x, dtype=torch.float32)
-        for expert in ids.unique().tolist():
+        for expert in ids[ids >= 0].unique().tolist():
             tokens, indices = torch.where(ids == expert)
             inputs, weight = x[tokens], weights[tokens, indices, None]
             product = self.first[expert]((inputs * weight).to(x.dtype) if spec.weight_inputs else inputs)

@@ -83,6 +83,8 @@ class Architecture:
     encoder: EncoderSpec | None = None  # if it is one, and not a decoder
     pooling: Pooling | None = None  # if it embeds or scores, and does not generate
     vision: Vision | None = None  # if it is served with its vision tower
+    stage_layers: tuple[int, ...] = ()  # how many each stage has, if it is a pipeline
+    whole_experts: bool = False  # ranks divide the experts, and not each expert's columns
 
     @property
     def together(self) -> Together:
@@ -95,4 +97,4 @@ class Architecture:
         return len(self.mixers)
 
     def shards(self, ranks: int) -> list[Shard]:
-        return [Shard(rank, ranks) for rank in range(ranks)]
+        return [Shard(rank, ranks, self.whole_experts) for rank in range(ranks)]

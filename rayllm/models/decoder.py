@@ -27,14 +27,15 @@ from rayllm.protocol.cache import LayerSpec
 class Decoder:
     vocab_size: int
     cache_specs: Sequence[LayerSpec]
-    embedding: Embedding
+    embedding: Embedding | None  # only the first stage has it, and only the last the `projection`
     positions: Linear | None
     layers: Sequence[Sequence[Block]]
     norm: Norm
-    projection: Head
+    projection: Head | None
     taps: tuple[int, ...] = ()  # the layers whose inputs follow each final state, for an EAGLE-3 head
 
     def embed(self, ids: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        assert self.embedding is not None
         residual = self.embedding(ids)
         return torch.zeros_like(residual) if self.positions is None else self.positions.rows(positions), residual
 
@@ -55,11 +56,15 @@ class Decoder:
                 if images and number < images.deepstack.shape[1]:
                     residual.index_add_(0, images.indices, images.deepstack[:, number])
                 tick()
-            return torch.cat([self.norm(x, residual), *tapped], dim=1) if tapped else self.norm(x, residual)
+            normed = self.norm(x, residual)  # which leaves the last layer's whole output in the residual
+            if self.projection is None:
+                return residual
+            return torch.cat([normed, *tapped], dim=1) if tapped else normed
 
         return forward
 
     def head(self, hidden: Tensor) -> Tensor:
+        assert self.projection is not None
         return self.projection(hidden.chunk(1 + len(self.taps), dim=1)[0].contiguous() if self.taps else hidden)
 
 
@@ -76,7 +81,7 @@ def load_decoder(
     model, loader = layout.architecture, partial(PartLoader, layout, weights, dtype, kernels, group=group)
     outer = loader(layout.outer)
     # The largest tensors go first, while there is most room for a passing second copy.
-    embedding, head = load_vocabulary(outer, group)
+    embedding, head = _load_ends(outer, group)
     layers, after_last = load_layers(layout, partial(loader, adapters=adapters), group, loaded)
     return Decoder(
         model.vocab_size,
@@ -99,7 +104,8 @@ def load_layers(
     model = layout.architecture
     layers: list[list[Block]] = []
     after_last: Callable[[Norm], Norm] = Group().reducing  # the embedding is whole on every rank
-    for mixer, mlp, spec, layer in zip(model.mixers, model.mlps, layout.mlps, map(loader, layout.layers), strict=True):
+    for number, spec, layer in zip(layout.own, layout.mlps, map(loader, layout.layers), strict=True):
+        mixer, mlp = model.mixers[number], model.mlps[number]
         loaded(len(layers))
         layers.append([])
         if mixer is not ABSENT:
@@ -113,12 +119,22 @@ def load_layers(
 
 
 def load_vocabulary(outer: PartLoader, group: Group) -> tuple[Embedding, Head]:
-    model, tied = outer.layout.architecture, outer.is_tied()
-    table = outer.linear("embedding")
-    head = table if tied else outer.linear("head")
+    """For a model that is not a pipeline."""
+    embedding, head = _load_ends(outer, group)
+    assert embedding is not None
+    assert head is not None
+    return embedding, head
+
+
+def _load_ends(outer: PartLoader, group: Group) -> tuple[Embedding | None, Head | None]:
+    layout, model = outer.layout, outer.layout.architecture
+    tied = layout.last and outer.is_tied()
+    table = outer.linear("embedding") if layout.first or tied else None
+    head = (table if tied else outer.linear("head")) if layout.last else None
     scale = float(torch.tensor(model.embedding_scale, dtype=outer.dtype))  # rounded, as it was in training
     vocab = [shard.split(model.vocab_size).local for shard in model.shards(group.size)]
-    return Embedding(table, vocab[group.rank], group, scale), Head(head, tuple(map(len, vocab)), group, model.logit_cap)
+    embedding = Embedding(table, vocab[group.rank], group, scale) if table and layout.first else None
+    return embedding, Head(head, tuple(map(len, vocab)), group, model.logit_cap) if head else None
 
 
 def example_norm(model: Architecture, kernels: Kernels) -> tuple[Tensor, Norm]:

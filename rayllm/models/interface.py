@@ -26,7 +26,9 @@ class Model(Protocol):
         """Two terms whose sum is the first layer's input. The second becomes the residual."""
 
     def bind(self, caches: Sequence[LayerCache], max_len: int, tick: Callable[[], None]) -> Layers:
-        """Its layers, on this cache. The cache comes later than the weights, because they decide its size.
+        """Its layers, on this cache. On a stage before the last, they give the next one's residual.
+
+         The cache comes later than the weights, because they decide its size.
 
         `tick` is called after each layer, which tells a long step from a hung one.
         """

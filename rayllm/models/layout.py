@@ -57,21 +57,27 @@ class ShardedWeight:
         return slices
 
     def copies(self) -> Iterator["ShardedWeight"]:
-        return (replace(self, copy=copy) for copy in range(self.spec.copies))
+        return (replace(self, copy=self.spec.first_copy + copy) for copy in range(self.spec.copies))
 
 
 class Layout:
-    def __init__(self, architecture: Architecture, shard: Shard) -> None:
+    def __init__(self, architecture: Architecture, shard: Shard, stage: int | None = None) -> None:
+        """Without a `stage`, it has all the layers."""
         self.architecture, self.shard = architecture, shard
+        ends = [0, *accumulate(architecture.stage_layers or (architecture.num_layers,))]
+        self.own = own = range(ends[-1]) if stage is None else range(*ends[stage : stage + 2])
+        self.first, self.last = own.start == 0, own.stop == architecture.num_layers
         hidden, vocab = replicated(architecture.hidden_size), shard.split(architecture.vocab_size)
         specs = {part: part.declare(hidden, shard) for part in {*architecture.mixers, *architecture.mlps}}
-        self.mixers: list[PartSpec] = [specs[part] for part in architecture.mixers]
-        self.mlps: list[PartSpec] = [specs[part] for part in architecture.mlps]
+        self.mixers: list[PartSpec] = [specs[part] for part in architecture.mixers[own.start : own.stop]]
+        self.mlps: list[PartSpec] = [specs[part] for part in architecture.mlps[own.start : own.stop]]
         self.num_heads = min(mixer.max_ranks for mixer in self.mixers)  # of the whole model
         scale = WeightSpec("layer_scale", [replicated(1)], optional=True, suffix="")  # on a layer's whole output
         self.layers = [
             self._named([*_with_norms("mixer", mixer, hidden), *_with_norms("mlp", mlp, hidden), scale], layer)
-            for layer, (mixer, mlp) in enumerate(zip(self.mixers, self.mlps, strict=True), architecture.first_layer)
+            for layer, (mixer, mlp) in enumerate(
+                zip(self.mixers, self.mlps, strict=True), architecture.first_layer + own.start
+            )
         ]
         encoder, one = architecture.encoder, replicated(1)
         positions = replicated(encoder.positions if encoder else architecture.max_positions)
@@ -84,6 +90,8 @@ class Layout:
             WeightSpec("pooler", [hidden], [hidden], optional=True),
             WeightSpec("classifier", [one], [hidden], optional=True),
         ]
+        held = {"embedding": self.first or (self.last and architecture.tied), "positions": self.first}
+        outer = [spec for spec in outer if held.get(spec.key, self.last)]
         head, drafter = architecture.draft_head, architecture.drafter
         self.outer = self._named(head.declare(hidden, shard) if head else outer)  # the weights that belong to no layer
         self.drafter: Layout | None = Layout(drafter, shard) if drafter else None
@@ -94,9 +102,17 @@ class Layout:
         yield from (weight for layer in self.layers for weight in layer.values())
 
     def cache_specs(self) -> list[LayerSpec]:
-        """Those of its own layers, and then its drafter's."""
+        """Those of the model's layers, on whichever stage, and then its drafter's."""
         model = self.architecture
-        return share_pages([_cache_specs(model, shard) for shard in model.shards(self.shard.ranks)], self.shard.rank)
+        specs = share_pages([_cache_specs(model, shard) for shard in model.shards(self.shard.ranks)], self.shard.rank)
+        if self.first and self.last:
+            return specs
+        layers = (layer for layer, mixer in enumerate(Layout(model, self.shard).mixers) if mixer.cache)
+        return [replace(spec, elsewhere=layer not in self.own) for layer, spec in zip(layers, specs, strict=True)]
+
+    def whole(self) -> "Layout":
+        """One that names every tensor of the checkpoint."""
+        return Layout(self.architecture, Shard(0, 1) if self.shard.whole_experts else self.shard)
 
     def format(self, weight: ShardedWeight) -> Format | None:
         """How the settings and config.json say that the weight is quantized, if it is."""
@@ -130,6 +146,13 @@ class Layout:
             key: ShardedWeight(spec, names.modules[key], key in biased, key in names.transposed, layer)
             for key, spec in present.items()
         }
+
+
+def rank_layouts(model: Architecture, ranks: int) -> list[Layout]:
+    """Stage by stage, with `ranks` in each."""
+    return [
+        Layout(model, shard, stage) for stage in range(len(model.stage_layers) or 1) for shard in model.shards(ranks)
+    ]
 
 
 def _cache_specs(model: Architecture, shard: Shard) -> list[LayerSpec]:

@@ -55,11 +55,7 @@ class GlooGroup(Group):
 
     def __init__(self, peers: Peers) -> None:
         self.rank, self.size = peers.rank, peers.size
-        gloo: Any = distributed.ProcessGroupGloo  # torch's type stubs leave out its collectives
-        options = gloo._Options()
-        options._devices = [gloo.create_device(hostname=peers.host)]  # the default is whatever the hostname resolves to
-        options._timeout = timedelta(seconds=COLLECTIVE_TIMEOUT_S)
-        self._backend = gloo(peers.store, peers.rank, peers.size, options)
+        self._backend = gloo_backend(peers, COLLECTIVE_TIMEOUT_S)
 
     def all_reduce(self, x: Tensor) -> Tensor:
         # A ring adds ranks in an order that depends on an element's index in the buffer, and so on the batch.
@@ -106,8 +102,7 @@ class NcclGroup(Group):
     def __init__(self, peers: Peers, device: torch.device) -> None:
         self.rank, self.size = peers.rank, peers.size
         self._custom: SymmetricAllReduce | None = None
-        if peers.host in ("127.0.0.1", "::1"):
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        prefer_loopback(peers)
         timeout = timedelta(seconds=COLLECTIVE_TIMEOUT_S)
         distributed.init_process_group(
             "nccl", store=peers.store, rank=peers.rank, world_size=peers.size, timeout=timeout, device_id=device
@@ -148,6 +143,19 @@ class NcclGroup(Group):
     def close(self) -> None:
         # destroy_process_group would wait for collectives that a dead rank will never join.
         distributed.distributed_c10d._abort_process_group()
+
+
+def gloo_backend(peers: Peers, timeout_s: float) -> Any:
+    gloo: Any = distributed.ProcessGroupGloo  # torch's type stubs leave out its collectives
+    options = gloo._Options()
+    options._devices = [gloo.create_device(hostname=peers.host)]  # the default is whatever the hostname resolves to
+    options._timeout = timedelta(seconds=timeout_s)
+    return gloo(peers.store, peers.rank, peers.size, options)
+
+
+def prefer_loopback(peers: Peers) -> None:
+    if peers.host in ("127.0.0.1", "::1"):
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
 
 
 def join_group(peers: Peers, device: torch.device, exchange: Exchange) -> Group:

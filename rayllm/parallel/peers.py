@@ -3,12 +3,12 @@
 import json
 import socket
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any
 
-from torch.distributed import TCPStore  # type: ignore[attr-defined]
+from torch.distributed import PrefixStore, Store, TCPStore  # type: ignore[attr-defined]
 
 _CONNECT_TIMEOUT = timedelta(seconds=30)
 _POLL_S = 0.01
@@ -24,7 +24,7 @@ class Peers:
     rank: int = 0
     size: int = 1
     host: str = "127.0.0.1"  # this rank's own address
-    store: TCPStore | None = None
+    store: Store | None = None
 
     @classmethod
     def lead(cls, size: int, host: str) -> tuple["Peers", int]:
@@ -38,6 +38,11 @@ class Peers:
     @classmethod
     def follow(cls, rank: int, size: int, host: str, leader: tuple[str, int]) -> "Peers":
         return cls(rank, size, host, TCPStore(*leader, timeout=_CONNECT_TIMEOUT))
+
+    def among(self, name: str, ranks: Sequence[int]) -> "Peers":
+        """Some of the ranks, this one included, as a world of their own."""
+        store = self.store and PrefixStore(f"{name}/", self.store)
+        return replace(self, rank=ranks.index(self.rank), size=len(ranks), store=store)
 
     def exchange(self, topic: str, value: Any, waiting: Callable[[int], None]) -> list[Any]:
         """Every rank's JSON value on `topic`, by rank.

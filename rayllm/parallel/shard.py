@@ -25,6 +25,7 @@ def replicated(size: int) -> Dim:
 class Shard:
     rank: int
     ranks: int
+    whole_experts: bool = False
 
     def split(self, size: int) -> Dim:
         """Ranks hold consecutive ranges, the longer ones first."""

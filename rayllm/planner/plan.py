@@ -53,7 +53,7 @@ class Plan:
     def parameters(self) -> tuple[int, int]:
         """All of them, and those that one token uses."""
         layout = Layout(self.model, self.model.shards(1)[0])
-        return layout.num_parameters(), sum(each.spec.active * each.num_parameters for each in layout.weights())
+        return layout.num_parameters(), round(sum(each.spec.active * each.num_parameters for each in layout.weights()))
 
     def settings(self) -> dict[str, object]:
         """The chosen option as an entry of `models`."""

@@ -62,7 +62,7 @@ def estimate(
 
 def _rates(layout: Layout, head_bytes: int, card: cards.Card, precision: Precision, workload: Workload) -> Rates:
     """The fullest rank sets the pace. As in the cost model, reading, computing and exchanging do not overlap."""
-    model, ranks, read_bytes, operations = layout.architecture, layout.shard.ranks, head_bytes, 0
+    model, ranks, read_bytes, operations = layout.architecture, layout.shard.ranks, head_bytes, 0.0
     for weight in (weight for layer in layout.layers for weight in layer.values() if weight.spec.linear):
         held = layout.format(weight)
         in_fp8 = held is not None and held.kind == "fp8" and held.narrow_inputs and card.multiplies_fp8

@@ -14,6 +14,7 @@ import math
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 
 BLOCK_SIZE = 16  # tokens
 MAX_GROUPS = 12  # each costs the driver a block table for each sequence
@@ -29,6 +30,7 @@ class CacheSpec:
     window: int | None = None  # a token sees this many positions, its own included
     latent: bool = False  # a head keeps one row for each token, which serves as both its key and its value
     sharers: int = 1  # how many such layers fill one page, which is the same on every rank
+    elsewhere: bool = False  # the layer is another stage's
 
     def page_bytes(self, value_bytes: int) -> int:
         """This layer's share of a block."""
@@ -40,6 +42,7 @@ class StateSpec:
     """What one recurrent layer keeps of a sequence, on one rank."""
 
     size: int  # values
+    elsewhere: bool = False
 
     @property
     def size_bytes(self) -> int:
@@ -72,7 +75,26 @@ def share_pages(ranks: Sequence[Sequence[LayerSpec]], rank: int) -> list[LayerSp
 
 
 def group_layers(specs: Sequence[LayerSpec]) -> list[CacheGroup]:
-    """Those with keys and values. Each kind's last group may be short, so the size that wastes least is chosen."""
+    """Those with keys and values. Every stage of a pipeline has the whole model's groups, with its own layers."""
+    groups = _whole_groups(specs)
+    if not any(spec.elsewhere for spec in specs):
+        return groups
+    kinds = (list(kind) for _, kind in groupby(groups, lambda group: (group.window, group.sharers)))
+    return [
+        replace(kind[0], layers=layers)
+        for kind in kinds
+        for layers in _dealt_again([each.layers for each in kind], specs)
+    ]
+
+
+def _dealt_again(groups: list[tuple[int, ...]], specs: Sequence[LayerSpec]) -> list[tuple[int, ...]]:
+    """This stage's layers, evenly over as many groups, since the largest group sets the size of its blocks."""
+    own = [layer for layers in groups for layer in layers if not specs[layer].elsewhere]
+    return [tuple(own[first :: len(groups)]) for first in range(len(groups))]
+
+
+def _whole_groups(specs: Sequence[LayerSpec]) -> list[CacheGroup]:
+    """Each kind's last group may be short, so the size that wastes least is chosen."""
     kinds: dict[tuple[int | None, int], list[int]] = {}
     for layer, spec in enumerate(specs):
         if not isinstance(spec, StateSpec):
@@ -94,12 +116,14 @@ def group_layers(specs: Sequence[LayerSpec]) -> list[CacheGroup]:
 
 def group_states(specs: Sequence[LayerSpec]) -> list[tuple[int, ...]]:
     """The layers with recurrent state. The i-th layer of every group has the i-th page of a block."""
-    layers, size = [layer for layer, spec in enumerate(specs) if isinstance(spec, StateSpec)], block_pages(specs)
-    return [tuple(layers[start : start + size]) for start in range(0, len(layers), size)]
+    layers = [layer for layer, spec in enumerate(specs) if isinstance(spec, StateSpec)]
+    size = max(group.pages for group in _whole_groups(specs))
+    groups = [tuple(layers[start : start + size]) for start in range(0, len(layers), size)]
+    return _dealt_again(groups, specs) if any(spec.elsewhere for spec in specs) else groups
 
 
 def block_pages(specs: Sequence[LayerSpec]) -> int:
-    return max(group.pages for group in group_layers(specs))
+    return max(*(group.pages for group in group_layers(specs)), *map(len, group_states(specs)), 1)
 
 
 def page_bytes(specs: Sequence[LayerSpec], value_bytes: int) -> int:

@@ -1,11 +1,13 @@
 """A blocking, typed connection between two of the service's processes."""
 
+import contextlib
 import secrets
 import socket
 import threading
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from time import monotonic
+from time import monotonic, sleep
 from typing import Any, Generic, TypeVar
 
 from rayllm.protocol.codec import MessageDecoder, encode
@@ -30,6 +32,28 @@ def listen(host: str, port: int = 0) -> tuple[socket.socket, Address]:
     listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it; asyncio would not set it
     return listener, Address(host, listener.getsockname()[1])
+
+
+class Listener:
+    """Serves each connection in a thread of its own."""
+
+    def __init__(self, host: str, serve: Callable[[socket.socket], None], name: str) -> None:
+        self._socket, self.address = listen(host)
+        self._closed = False
+        threading.Thread(target=self._accept, args=(serve, name), name=name, daemon=True).start()
+
+    def close(self) -> None:
+        self._closed = True
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)  # which wakes the thread
+        self._socket.close()
+
+    def _accept(self, serve: Callable[[socket.socket], None], name: str) -> None:
+        while not self._closed:
+            try:
+                threading.Thread(target=serve, args=(self._socket.accept()[0],), name=name, daemon=True).start()
+            except (OSError, RuntimeError):  # closed, or out of descriptors or threads
+                sleep(0.1)
 
 
 class Channel(Generic[In, Out]):

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Literal
 
+from rayllm.protocol.channel import Address
 from rayllm.protocol.request import Limits
 from rayllm.protocol.startup import Feature
 
@@ -143,3 +144,8 @@ class EngineStatus:
     crash_recomputed_tokens: int = 0
     speculation: SpeculationStats | None = None
     adapters: tuple[str, ...] = ()  # the keys of those that its workers hold
+    load_tokens: int = 0  # the work that a new request would wait for or run beside
+    kv_format: str = ""
+    kv_address: Address | None = None  # from which other replicas pull blocks
+    kv_transferred_tokens: int = 0  # that sequences here did not compute, because another replica had
+    kv_transfer_failures: int = 0

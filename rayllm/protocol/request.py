@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 from rayllm.errors import Reason
 from rayllm.protocol.argument_syntax import ArgumentSyntax
+from rayllm.protocol.channel import Address
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,6 +99,16 @@ class Image:
 
 
 @dataclass(frozen=True, slots=True)
+class KVSource:
+    """Another replica, which has a request's KV blocks or will compute them."""
+
+    address: Address  # of its driver
+    computes: bool = False
+    min_tokens: int = 2  # it is not asked unless so many are left to compute
+    collective: bool = False  # by torch.distributed, and not by TCP
+
+
+@dataclass(frozen=True, slots=True)
 class Request:
     id: str
     choices: tuple[Choice, ...]
@@ -111,6 +122,8 @@ class Request:
     adapter: Adapter | None = None
     images: tuple[Image, ...] = ()  # in order. All its choices then have one prompt
     weight: float = 1.0  # its tenant's
+    kv_source: KVSource | None = None
+    keeps_tail: bool = False  # it is computed for another replica, which will want its last, partial block too
 
     @property
     def cache_identity(self) -> bytes:
@@ -147,6 +160,7 @@ class Event(StrEnum):
     PREEMPTED = "preempted"
     INTERRUPTED = "interrupted"  # by a fault of the engine; it will go on
     CRASH_CANDIDATE = "crash_candidate"
+    HANDED_OVER = "handed_over"  # the replica is draining. The whole request must go on elsewhere
 
 
 @dataclass(frozen=True, slots=True)
@@ -158,6 +172,7 @@ class Note:
     retry_after_s: float | None = None  # REFUSED
     crash_record: CrashRecord | None = None  # CRASH_CANDIDATE: the request's record, if the replica dies next
     replica: str = ""  # ADMITTED, as the ingress passes it on
+    kv_source: KVSource | None = None  # HANDED_OVER: where its blocks are, if it has any
 
 
 # These two are made for every token, so they are named tuples: several times cheaper to build and to encode.

@@ -4,9 +4,10 @@ Start-up: each worker sends Hello and gets Load. With several ranks, rank 0 send
 passes on to the others. Each sends Progress throughout, and then Ready.
 A worker that gets Check in place of Load sends Finding and Progress, and then Checked.
 
-Serving: every rank gets every SchedulerOutput and its Masks, in order. Rank 0 alone answers, with a ModelRunnerOutput.
+Serving: every rank gets every SchedulerOutput and its Masks, in order. Rank 0 of the last stage alone answers, with a
+ModelRunnerOutput.
 Each repeats its last Progress now and then while it computes. Prefetch may come at any time, and rank 0 answers each of
-its items with Prefetched.
+its items with Prefetched. So may KVRead: see transfer.py.
 
 A worker that raises sends Failed and exits. It also exits when the channel closes.
 """
@@ -17,10 +18,12 @@ from typing import Literal, NamedTuple
 
 from rayllm.config import ModelConfig
 from rayllm.protocol.cache import KVPool
+from rayllm.protocol.channel import Address
 from rayllm.protocol.keeper import Damage, KeeperAddress
 from rayllm.protocol.request import Adapter, Image, Limits, Sampling, TokenLogprobs
 from rayllm.protocol.speculation import Proposal, Speculated, SpeculationLimits
 from rayllm.protocol.startup import Checked, Finding, Progress
+from rayllm.protocol.transfer import KVRead, KVReadDone
 
 Together = Literal["nothing", "images", "prompts"]  # the tokens that see each other, and so must be in one step
 
@@ -38,6 +41,7 @@ class Load:
     nvls: bool = True
     keepers: tuple[KeeperAddress, ...] = ()  # by rank. Without them, the weights and the KV cache die with the worker
     standby: bool = False  # another group may be serving: attach to the kept memory or fail, and never load
+    transfers: bool = False  # listen for the workers of other replicas
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,6 +78,8 @@ class Ready:
     together: Together = "nothing"
     encoding_tokens: int = 0  # of images, whose encodings it has room to keep
     generates: bool = True  # and does not embed or score
+    kv_format: str = ""  # equal between two replicas only if their blocks mean the same
+    kv_address: Address | None = None  # this rank's
 
 
 @dataclass(frozen=True, slots=True)
@@ -150,6 +156,7 @@ class SchedulerOutput:
     state_blocks: tuple[StateBlocks, ...] = ()
     drafts: tuple[int, ...] = ()  # for the first rows: how many of their `counts` are drafts
     proposals: tuple[Proposal, ...] = ()
+    first_tokens: tuple[int, ...] = ()  # for a pipeline, whose first stage samples nothing: each row's, at its start
 
 
 @dataclass(frozen=True, slots=True)
@@ -197,5 +204,7 @@ class Prefetched:
     elapsed_s: float
 
 
-ToWorker = Load | Check | Rendezvous | SchedulerOutput | Masks | Prefetch
-ToDriver = Hello | Rendezvous | Progress | Finding | Checked | Ready | Failed | ModelRunnerOutput | Prefetched
+ToWorker = Load | Check | Rendezvous | SchedulerOutput | Masks | Prefetch | KVRead
+ToDriver = (
+    Hello | Rendezvous | Progress | Finding | Checked | Ready | Failed | ModelRunnerOutput | Prefetched | KVReadDone
+)

@@ -212,6 +212,8 @@ class RequestStore:
 def _engine_totals(model: str, engine: EngineStatus) -> Iterator[tuple[tuple[str, ...], int]]:
     yield ("recomputed_tokens", model), engine.recomputed_tokens
     yield ("swapped_in_tokens", model), engine.swapped_in_tokens
+    yield ("kv_transferred_tokens", model), engine.kv_transferred_tokens
+    yield ("kv_transfer_failures", model), engine.kv_transfer_failures
     for cause, count in engine.restart_causes:
         yield ("restarts", model, cause.value), count
     if drafted := engine.speculation:

@@ -100,13 +100,11 @@ HARMLESS = {
 REFUSED = {
     "The only adapters are those of `lora_modules`, which a request names as its `model`": """
         default_mm_loras= qlora_adapter_name_or_path= enable_prompt_adapter prompt_adapters=...""",
-    "There is no pipeline parallelism. Raise `tensor_parallel_size`, and `nnodes` if need be": """
-        pipeline_parallel_size=1""",
-    "There is no context parallelism. Ranks share a model by `tensor_parallel_size` alone": """
+    "There is no context parallelism. Use `tensor_parallel_size` or `pipeline_parallel_size`": """
         decode_context_parallel_size=1 prefill_context_parallel_size=1""",
-    "There is no expert parallelism. Ranks share a model by `tensor_parallel_size` alone": """
+    "With `enable_expert_parallel`, each expert stays on one rank": """
         enable_eplb enable_elastic_ep""",
-    "There are no separate replicas for prefill and decoding, and no KV connectors. See `swap_space`": """
+    "rayllm moves KV blocks itself. Set `prefill_config` for replicas that compute prompts, or `swap_space`": """
         kv_transfer_config= kv_events_config= ec_transfer_config= ec_manager_config= tokens_only""",
     "One command serves a whole Ray cluster. Join the other nodes with `ray start`, and use `serve run`": """
         headless node_rank=0 data_parallel_rank= data_parallel_start_rank=0 data_parallel_hybrid_lb

@@ -220,10 +220,11 @@ def _lora_target_modules(result: Translation, name: str, value: Any) -> None:
 
 
 def _enable_expert_parallel(result: Translation, name: str, value: Any) -> None:
-    """Within one replica it only changes which part of the experts a rank holds. Across replicas it saves memory."""
+    result.set(name, value)
     if not _is_off(value) and _number(result.given.get("data_parallel_size", 1)) > 1:
-        raise _Refusal(FLAGS["enable_eplb"].reason)
-    result.ignore(name, "Each expert is sharded over the replica's ranks, in the same memory.")
+        result.notes.append(
+            "Each of the `data_parallel_size` replicas holds all the experts, over its `tensor_parallel_size` ranks."
+        )
 
 
 def _structured_outputs_config(result: Translation, name: str, value: Any) -> None:
@@ -316,7 +317,6 @@ _ADVICE = {
     "shutdown_timeout": "Set `shutdown_timeout_s`.",
     "max_logprobs": "Remove it. The limit is fixed.",
     **dict.fromkeys(("task", "convert"), "Set `runner`, or leave it to the checkpoint."),
-    "enable_expert_parallel": "Remove it. Ranks share a model by `tensor_parallel_size` alone.",
     "structured_outputs_config": "Remove it. Structured output is always on.",
 }
 
@@ -325,5 +325,4 @@ ARITIES: dict[str, Arity] = {
     **{name: flag.arity for name, flag in FLAGS.items()},
     **dict.fromkeys((*_RENAMED, *_ADVICE, "model", "config"), "value"),
     **dict.fromkeys((*SECRETS, "served_model_name", "lora_modules", "allowed_media_domains"), "values"),
-    "enable_expert_parallel": "switch",
 }

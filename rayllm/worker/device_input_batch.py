@@ -35,6 +35,13 @@ class DeviceInputBatch:
     def apply(self, step: SchedulerOutput) -> None:
         rows = len(self.tokens)
         self._write(self.tokens, [(each.row, 0, each.tokens) for each in step.admissions])
+        self._write(
+            self.tokens,
+            [
+                (row, start, (token,))
+                for row, start, token in zip(step.rows, step.starts, step.first_tokens, strict=False)
+            ],
+        )
         self._write(self.lengths[:, None], [(each.row, 0, (len(each.tokens),)) for each in step.admissions])
         self._write(self._tables, [(each.group * rows + each.row, each.start, each.blocks) for each in step.new_blocks])
         if self._states:

@@ -33,6 +33,7 @@ from rayllm.protocol.step import (
     ToDriver,
     ToWorker,
 )
+from rayllm.protocol.transfer import KVRead
 from rayllm.telemetry.activity import allow_stack_dumps, format_stack
 from rayllm.worker.async_output import AsyncOutputThread
 from rayllm.worker.stages import Stages
@@ -123,7 +124,7 @@ def _start(
             raise EngineError(f"Expected Load from the driver, but got {type(order).__name__}.")
         if not order.nvls:
             os.environ["NCCL_NVLS_ENABLE"] = "0"  # NCCL reads it once, when the group is joined
-        peers = _find_peers(channel, stages, rank, order.config.tensor_parallel_size, host)
+        peers = _find_peers(channel, stages, rank, order.config.world_size, host)
         if isinstance(order, Check):
             channel.send(check.describe_cuda())
             own = held.enter_context(closing(Rank(order.config, peers, device_index, stages)))
@@ -131,7 +132,7 @@ def _start(
             with suppress(OSError):
                 channel.receive()  # until the driver hangs up, which would take an earlier exit for a death
             return None
-        worker = held.enter_context(Worker(order.config, peers, device_index, stages))
+        worker = held.enter_context(Worker(order.config, peers, device_index, stages, order.transfers))
         if order.keepers:
             keepers.append(KeeperLink(order.keepers[rank]))
         ready = worker.load(order.calibrate, next(iter(keepers), None), order.standby)
@@ -156,18 +157,21 @@ def _find_peers(channel: _Driver, stages: Stages, rank: int, size: int, host: st
 
 def _serve(channel: _Driver, worker: "Worker", rank: int) -> None:
     def receive() -> ToWorker:
-        while isinstance(message := channel.receive(), Prefetch):
-            worker.prefetch(message, channel.send if rank == 0 else lambda news: None)
+        while isinstance(message := channel.receive(), Prefetch | KVRead):
+            if isinstance(message, KVRead):
+                worker.read_kv(message, channel.send)
+            else:
+                worker.prefetch(message, channel.send if rank == 0 else lambda news: None)
         return message
 
     def launch() -> Callable[[], ModelRunnerOutput]:
         return worker.launch(_expect(receive(), SchedulerOutput), lambda: _expect(receive(), Masks).bits)
 
-    if rank == 0 and worker.runs_ahead:
+    if worker.answers and worker.runs_ahead:
         _run_ahead(channel, launch)
     while True:
         wait = launch()
-        if rank == 0:
+        if worker.answers:
             channel.send(wait())
 
 

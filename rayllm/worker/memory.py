@@ -59,7 +59,12 @@ def speculation_limits(
 ) -> SpeculationLimits | None:
     """For steps of up to `tokens`. On a GPU, drafts can change a token's rounding, so there they must be asked for."""
     speculation, rows, drafter = config.speculative_config or SpeculativeConfig(), config.max_num_seqs, model.drafter
-    if not speculation.max_tokens or model.pooling or (on_gpu and config.speculative_config is None):
+    if (
+        not speculation.max_tokens
+        or model.pooling
+        or model.stage_layers
+        or (on_gpu and config.speculative_config is None)
+    ):
         return None
     method: Method = "ngram" if drafter is None else drafter.draft_head.method if drafter.draft_head else "draft_model"
     return SpeculationLimits(

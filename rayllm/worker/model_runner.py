@@ -1,6 +1,6 @@
 """One step on one rank, on any device. The host never waits for the device, so it can queue the next step meanwhile."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -12,19 +12,22 @@ from rayllm.kernels.interface import Forward, StepShape
 from rayllm.kernels.transfer import DeviceEvent, download, upload
 from rayllm.models.interface import LayerCache, Model
 from rayllm.parallel.group import Group
+from rayllm.parallel.pipeline import Pipe
 from rayllm.protocol.cache import CacheGroup, CacheSpec, KVPool, block_pages, group_layers, group_states, page_bytes
 from rayllm.protocol.step import ModelRunnerOutput, SchedulerOutput
 from rayllm.worker.adapter_batch import AdapterBatch
+from rayllm.worker.connectors.blocks import DeviceBlocks
+from rayllm.worker.connectors.offload import Copies, HostBlocks
 from rayllm.worker.device_input_batch import DeviceInputBatch
 from rayllm.worker.extras import Extras
 from rayllm.worker.image_batch import ImageBatch
 from rayllm.worker.input_batch import InputBatch, Ints, RowMasks, Spans
 from rayllm.worker.kv_memory import KVMemory
-from rayllm.worker.offload import HostBlocks
 from rayllm.worker.speculation.acceptance import count_standing
 from rayllm.worker.speculation.models import RunnerParts
 from rayllm.worker.speculation.proposer import Proposer
 from rayllm.worker.speculation.setup import Speculation
+from rayllm.worker.stage_input import StageInput
 from rayllm.worker.state_tables import DeviceStateTables
 from rayllm.worker.step_output import PendingOutput, PendingScores
 
@@ -32,7 +35,10 @@ SCORED_LOGITS = 1 << 23  # prompt logits held at once: a whole chunk's could tak
 
 
 class ModelRunner:
-    """Every rank runs the model. Rank 0 alone samples and scores, and tells the others its tokens."""
+    """Every rank runs the model. Rank 0 alone samples and scores, and tells the others its tokens.
+
+    In a pipeline that is rank 0 of the last stage, and the other stages learn each token from the driver.
+    """
 
     @torch.inference_mode()
     def __init__(
@@ -49,18 +55,22 @@ class ModelRunner:
         speculation: Speculation | None = None,
         extras: Extras | None = None,
         step_tokens: int = 0,
+        pipe: Pipe | None = None,
+        hidden_size: int = 0,
     ) -> None:
         extras = extras or Extras()
         self._tick = tick
         self._model = model
         self._kernels = kernels
-        self._group = group
+        self._group, self._pipe = group, pipe or Pipe()
+        self._input = None if self._pipe.first else StageInput(self._pipe, kernels, step_tokens, hidden_size)
         self._device = kernels.device
         self._sampler = kernels.sampler(real_tokens)
         self._memory = memory
         self.scratch_block = pool.num_blocks  # beyond the pool, for steps that no scheduler made
         pages, caches = _allocate_cache(model, kernels, memory, pool.num_blocks + 1)
-        self._host_blocks = HostBlocks(pages, pool.num_host_blocks, memory)
+        self.blocks = DeviceBlocks(pages)
+        self._host_blocks = HostBlocks(self.blocks, pool.num_host_blocks, memory)
         self._batch = InputBatch(rows, len(pool.windows))
         state_groups = len(group_states(model.cache_specs))
         verified_tokens = speculation.limits.max_step_tokens if speculation else 0
@@ -74,7 +84,7 @@ class ModelRunner:
             extras.vision, extras.encodings, kernels, self._on_device, step_tokens
         )
         layers = model.bind(caches[:own], max_len + (images.scratch_positions if images else 0), tick)
-        self._forward = self._eager = Forward((images or self._on_device).gather, model.embed, layers)
+        self._forward = self._eager = Forward((images or self._on_device).gather, (self._input or model).embed, layers)
         parts = RunnerParts(kernels, self._batch, self._on_device, self._draw)
         self._proposer = speculation.proposer(parts, caches[own:], tick) if speculation else Proposer()
 
@@ -93,6 +103,8 @@ class ModelRunner:
 
         `read_masks` is called once if the step has masked rows, after the model's work has been queued.
         """
+        if self._input and step.rows:
+            self._input.receive(sum(step.counts))
         began = DeviceEvent(self._device)
         self._batch.apply(step)
         self._on_device.apply(step)
@@ -101,6 +113,8 @@ class ModelRunner:
         self._host_blocks.swap(step.swap_out, step.swap_in)
         spans = self._batch.spans(step)
         output, logits = PendingOutput(step, spans, began, began), None
+        if not self._pipe.last:
+            return self._pass_on(output, read_masks)
         indices, rows, offsets = spans.draws()
         if step.rows:
             hidden = self._compute(output)
@@ -123,10 +137,27 @@ class ModelRunner:
             self._propose(output)
         return output.wait
 
+    @torch.inference_mode()
+    def vacate(self, blocks: Sequence[int], swap_out: Copies) -> None:
+        """Make these blocks ready for something other than a step to write."""
+        self._memory.prepare(max(blocks) + 1)
+        self._host_blocks.swap(swap_out, ())
+
     def close(self) -> None:
         """NCCL cannot end a communicator while a graph that uses it lives, so this must precede leaving the group."""
         self._forward.close()
         self._proposer.close()
+
+    def _pass_on(self, output: PendingOutput, read_masks: Callable[[], bytes]) -> Callable[[], ModelRunnerOutput]:
+        """The step of a stage before the last."""
+        step, spans = output.step, output.spans
+        if step.rows:
+            self._pipe.send(self._compute(output))
+        self._batch.lengths[spans.rows[spans.sampled]] += 1
+        if step.masked_rows:
+            read_masks()
+        ended = DeviceEvent(self._device)
+        return lambda: ModelRunnerOutput(step.epoch, step.step, [], [], ended.seconds_since(output.began))
 
     def _compute(self, output: PendingOutput) -> Tensor:
         step, spans = output.step, output.spans

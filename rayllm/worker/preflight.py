@@ -7,6 +7,7 @@ from rayllm.errors import EngineError
 from rayllm.kernels import graphs
 from rayllm.kernels.base import Kernels
 from rayllm.parallel.group import Group
+from rayllm.parallel.pipeline import Pipe
 
 _SHAPE = (4, 256)
 _LARGE_BYTES = 8 << 20  # NCCL picks its algorithm by size, and connects each when it is first used
@@ -33,6 +34,15 @@ def check_collective(kernels: Kernels, group: Group) -> None:
             torch.full((size_bytes // dtype.itemsize,), group.rank + 1, dtype=dtype, device=kernels.device)
         )
         _compare(f"An all-reduce of {size_bytes} bytes", total, torch.tensor(group.size * (group.size + 1) / 2))
+
+
+@torch.inference_mode()
+def check_pipe(kernels: Kernels, pipe: Pipe, stage: int) -> None:
+    if not pipe.first:
+        pipe.receive(found := _values(kernels, 0))
+        _compare("A transfer between stages", found, _values(kernels, stage).cpu().float())
+    if not pipe.last:
+        pipe.send(_values(kernels, stage + 1))
 
 
 @torch.inference_mode()

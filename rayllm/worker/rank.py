@@ -12,6 +12,7 @@ from rayllm.kernels import autotune, select
 from rayllm.kernels.interface import Norm
 from rayllm.parallel.group import Group, join_group
 from rayllm.parallel.peers import Peers
+from rayllm.parallel.pipeline import Pipe, join_pipe
 from rayllm.protocol.startup import Feature, Stage
 from rayllm.worker import preflight, toolchain
 from rayllm.worker.stages import Stages
@@ -26,7 +27,9 @@ class Rank:
         if torch.version.cuda and select.wants_gpu(config):
             toolchain.check_driver(torch.version.cuda, toolchain.driver_cuda())
         self.device = select.select_device(config, device_index)
-        self.group = Group()
+        self.group, self.pipe = Group(), Pipe()
+        self.stage, width = peers.rank // config.tensor_parallel_size, config.tensor_parallel_size
+        self._stage_peers = peers.among(f"stage {self.stage}", range(self.stage * width, (self.stage + 1) * width))
         stages.features = tuple(features_in_use(config, self.device))
         stages.device_is_cpu = self.device.type == "cpu"
         autotune.around_trial.set(self._trial)
@@ -47,9 +50,11 @@ class Rank:
         if self._peers.size > 1:
             self.exchange("kernel checked", None)
             stages.enter(Stage.JOIN)
-            self.group = join_group(self._peers, device, self.exchange)
+            self.group = join_group(self._stage_peers, device, self._exchange_in_stage)
+            self.pipe = join_pipe(self._peers, config.pipeline_parallel_size, device, self.exchange)
             stages.enter(Stage.COLLECTIVE)
             preflight.check_collective(kernels, self.group)
+            preflight.check_pipe(kernels, self.pipe, self.stage)
         if self.captures and Feature.GRAPHS in stages.features:
             stages.enter(Stage.GRAPH)
             preflight.check_graph(kernels, self.group)
@@ -58,19 +63,26 @@ class Rank:
         if _wants_custom_all_reduce(self._config, self.device):
             self.exchange("ready to tune", None)
             self._stages.enter(Stage.SYMMETRIC_MEMORY)
-            self.group.tune(like, norm, self.exchange)
+            self.group.tune(like, norm, self._exchange_in_stage)
 
     def exchange(self, topic: str, value: Any) -> list[Any]:
         """Every rank's value. It is also a barrier, so that no rank waits out another's work inside a collective."""
-        if self._peers.size == 1:
+        return self._exchange(self._peers, topic, value)
+
+    def _exchange_in_stage(self, topic: str, value: Any) -> list[Any]:
+        return self._exchange(self._stage_peers, topic, value)
+
+    def _exchange(self, peers: Peers, topic: str, value: Any) -> list[Any]:
+        if peers.size == 1:
             return [value]
         with self._stages.waiting() as still_waiting:
-            return self._peers.exchange(topic, value, lambda ranks: still_waiting())
+            return peers.exchange(topic, value, lambda ranks: still_waiting())
 
     def close(self) -> None:
         autotune.around_trial.set(nullcontext)
         group, self.group = self.group, Group()
         group.close()
+        self.pipe.close()
 
     @contextmanager
     def _trial(self) -> Iterator[None]:
@@ -98,5 +110,5 @@ def features_in_use(config: ModelConfig, device: torch.device) -> Iterator[Featu
 
 
 def _wants_custom_all_reduce(config: ModelConfig, device: torch.device) -> bool:
-    on_one_node = config.tensor_parallel_size > 1 and config.nnodes == 1
+    on_one_node = 1 < config.tensor_parallel_size <= config.ranks_per_node
     return on_one_node and not config.disable_custom_all_reduce and select.uses_triton(config, device)

@@ -21,7 +21,7 @@ from rayllm.models.encoder import load_encoder
 from rayllm.models.families.registry import read_architecture
 from rayllm.models.families.shapes import built_in_shape
 from rayllm.models.interface import Model, VisionEncoder
-from rayllm.models.layout import Layout
+from rayllm.models.layout import Layout, rank_layouts
 from rayllm.models.loader.dummy import DummyWeights
 from rayllm.models.loader.parts import PartLoader
 from rayllm.models.loader.real_tokens import count_real_tokens
@@ -34,13 +34,15 @@ from rayllm.protocol.cache import KVPool, block_bytes, block_pages
 from rayllm.protocol.request import Limits
 from rayllm.protocol.startup import Stage
 from rayllm.protocol.step import ModelRunnerOutput, Prefetch, Prefetched, Ready, SchedulerOutput
+from rayllm.protocol.transfer import KVRead, KVReadDone
 from rayllm.worker import host, memory
+from rayllm.worker.connectors.blocks import STAGED_BYTES
+from rayllm.worker.connectors.transfers import THREADS, Transfers
 from rayllm.worker.extras import Extras
-from rayllm.worker.kept.manifest import Settled
+from rayllm.worker.kept.manifest import Settled, kv_format
 from rayllm.worker.kept.memory import ModelMemory, open_memory
 from rayllm.worker.kv_memory import KVMemory
 from rayllm.worker.model_runner import ModelRunner
-from rayllm.worker.offload import STAGED_BYTES
 from rayllm.worker.rank import Rank
 from rayllm.worker.speculation.setup import Speculation
 from rayllm.worker.stages import Stages
@@ -61,17 +63,20 @@ class Worker:
         peers: Peers | None = None,
         device_index: int = 0,
         stages: Stages | None = None,
+        transfers: bool = False,
     ) -> None:
+        self._listens = transfers
+        self._transfers: Transfers | None = None
         self._config = config
         self._peers = peers or Peers()
-        if self._peers.size != config.tensor_parallel_size:
-            raise ValueError(f"`tensor_parallel_size` is {config.tensor_parallel_size}: pass `peers` of that size.")
+        if self._peers.size != config.world_size:
+            raise ValueError(f"A replica has {config.world_size} ranks: pass `peers` of that size.")
         self._stages = stages or Stages()
         self._stages.enter(Stage.METADATA)
         if not built_in_shape(config):
             metadata_folder(config, self._stages.advance)  # another node than the driver's may not have it yet
         self._architecture = read_architecture(config)
-        self._layouts = [Layout(self._architecture, shard) for shard in self._architecture.shards(self._peers.size)]
+        self._layouts = rank_layouts(self._architecture, config.tensor_parallel_size)
         self._rank = Rank(config, self._peers, device_index, self._stages)
         self._device = self._rank.device
         self._on_gpu = self._device.type == "cuda"
@@ -104,13 +109,31 @@ class Worker:
         """Start a step, and return a function that waits for its output."""
         if self._runner is None:
             raise RuntimeError("The worker holds no model: call `load` first.")
+        if self._transfers:
+            self._transfers.enter(step.epoch)
         return self._runner.launch(step, read_masks)
+
+    @property
+    def answers(self) -> bool:
+        """Whether this is the one rank whose outputs are whole."""
+        return self._rank.group.rank == 0 and self._rank.pipe.last
 
     def prefetch(self, order: Prefetch, report: Callable[[Prefetched], None] = lambda news: None) -> None:
         """Returns at once. `report` is called in other threads."""
         self._extras.prefetch(order, report)
 
+    def read_kv(self, order: KVRead, report: Callable[[KVReadDone], None]) -> None:
+        """Likewise."""
+        assert self._runner is not None
+        assert self._transfers is not None
+        self._transfers.enter(order.epoch)
+        self._runner.vacate(order.ours, order.swap_out)
+        self._transfers.read(order, report)
+
     def close(self) -> None:
+        if self._transfers:
+            self._transfers.close()
+            self._transfers = None
         self._drop_runner()
         self._extras.close()
         self._extras = Extras()
@@ -140,6 +163,8 @@ class Worker:
         timings = tuple((size, warm_up.time_prompt(size)) for size in sizes)
         draft_timings = warm_up.time_drafts(max(sizes, default=0))
         kv_id = held.commit(settled)
+        if self._listens:
+            self._transfers = Transfers(warm_up.runner.blocks, self._peers)
         return Ready(
             Limits(max_len, model.vocab_size),
             settled.pool,
@@ -158,6 +183,8 @@ class Worker:
             self._architecture.together,
             memory.encoding_tokens(self._architecture),
             warm_up.generates,
+            kv_format(config, self._architecture, kernels, settled.dtype),
+            self._transfers.address if self._transfers else None,
         )
 
     def _attach(self, held: ModelMemory, settled: Settled) -> tuple[Model, Kernels, Settled]:
@@ -231,15 +258,16 @@ class Worker:
         self, held: ModelMemory, source: WeightSource, drafters: WeightSource, dtype: torch.dtype, kernels: Kernels
     ) -> Model:
         model, rank, stages = self._architecture, self._rank, self._stages
+        layout = self._layouts[self._peers.rank]
         rank.tune(*example_norm(model, kernels))  # before loading, so that a failure costs less
 
         def loaded(layers: int) -> None:
-            stages.advance(layers, model.num_layers)
+            stages.advance(layers, len(layout.own))
             host.release_memory(collect=False)  # a layer's passing copies would otherwise pile up in the heap
 
-        stages.enter(Stage.LOAD, model.num_layers)
+        stages.enter(Stage.LOAD, len(layout.own))
         held.begin_weights(kernels)
-        layout, shared = self._layouts[self._peers.rank], (dtype, kernels, rank.group)
+        shared = dtype, kernels, rank.group
         slots = AdapterSlots(layout, kernels, self._config, self._step_tokens) if self._config.enable_lora else None
         load = model.load or partial(load_encoder if model.encoder else load_decoder, adapters=slots)
         decoder = load(layout, source, *shared, loaded)
@@ -309,7 +337,7 @@ class Worker:
         if first_on_host:
             weight_files(config, self._stages.advance)
         self._rank.exchange("fetched" if layout in self._layouts else "fetched drafter", None)
-        weights = Weights(config.model, weight_files(config, self._stages.advance), layout)
+        weights = Weights(config.model, weight_files(config, self._stages.advance), layout.whole())
         return weights, weights.dtype
 
     def _new_runner(
@@ -320,8 +348,9 @@ class Worker:
             config, self._architecture, max_len, self._step_tokens, self._on_gpu or self.runs_ahead
         )
         speculation = Speculation.of(config, limits, self._drafter, layout, self._step_tokens) if limits else None
-        features = self._stages.tick, speculation, self._extras, self._step_tokens
-        self._runner = ModelRunner(model, kernels, self._rank.group, real_tokens, pool, cache, rows, max_len, *features)
+        features = self._stages.tick, speculation, self._extras, self._step_tokens, self._rank.pipe
+        sizes = real_tokens, pool, cache, rows, max_len
+        self._runner = ModelRunner(model, kernels, self._rank.group, *sizes, *features, self._architecture.hidden_size)
         if self._rank.captures:
             with self._stages.within(Stage.CAPTURE):
                 largest = StepShape(rows, self._step_tokens, self._step_tokens, max_len)
@@ -346,8 +375,9 @@ class Worker:
         self._drop_runner()
         host.release_memory(collect=True)
         torch.cuda.empty_cache()
-        rounding = _SEGMENT_BYTES * block_pages(self._layouts[0].cache_specs())
-        return room - rounding - (2 * STAGED_BYTES if self._config.swap_space else 0)
+        rounding = _SEGMENT_BYTES * block_pages(self._layouts[self._peers.rank].cache_specs())
+        copiers = bool(self._config.swap_space) + 2 * THREADS * self._listens
+        return room - rounding - copiers * 2 * STAGED_BYTES
 
     def _drop_runner(self) -> None:
         runner, self._runner = self._runner, None

@@ -51,3 +51,24 @@ def test_poison_among_other_faults_is_stopped_and_all_else_finishes(harm):
         live(world, {world.submit_random: 0.03, world.abort_random: 0.003, **faults})
         stopped += sum(client.reason is Reason.POISON_REQUEST for client in world.clients.values())
     assert stopped > 50, "the seeds no longer reach the hard cases"
+
+
+def test_a_pipelines_many_steps_in_flight_lose_nothing_either():
+    deepest = 0
+    for seed in range(45):
+        world = World(seed, recurrent=seed % 2, stages=2 + seed % 3)
+
+        def measure(world=world):
+            nonlocal deepest
+            deepest = max(deepest, len(world.scheduler._in_flight))
+
+        faults = {world.kill_workers: 0.005, world.crash_loop: 0.005, world.replace_replica: 0.002, measure: 1}
+        live(world, {world.submit_random: 0.04, world.abort_random: 0.005, **faults})
+    assert deepest == 4
+
+
+def test_a_reset_of_the_prefix_cache_disturbs_no_running_sequence():
+    for seed in range(30):
+        world = World(seed, recurrent=seed % 2)
+        resets = {lambda world=world: world.scheduler.reset_prefix_cache(): 0.03, world.kill_workers: 0.005}
+        live(world, {world.submit_random: 0.05, **resets})

@@ -182,7 +182,7 @@ def test_the_guard_catches_waits_and_early_reads_that_are_planted_in_a_step(mode
         return mock.patch.object(model_runner, "download", lambda values: fault(values, download(values)))
 
     def blocking(self, out, back):
-        self._slabs[0][0].copy_(torch.stack([part[0] for part in self._parts]))
+        self._slabs[0][0].copy_(torch.stack([part[0] for part in self._blocks._parts]))
 
     waits = {
         "`item`": after(lambda values, array: (values.sum().item(), array)[1]),

@@ -123,6 +123,7 @@ class _Run:
         ready = self.ranks.ready
         assert all(isinstance(answer, Ready) for answer in self.ranks.answers), self.ranks.answers
         capacity = Capacity(ready.pool, SETTINGS["max_num_seqs"], CHUNK, ready.limits.vocab_size, max_step_time_s=1e3)
+        capacity = replace(capacity, stages=self.ranks.config.pipeline_parallel_size)
         return self.scheduler.restarted(capacity, 0.0, kv_kept)
 
     def replace_workers(self):

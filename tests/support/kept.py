@@ -56,7 +56,7 @@ class Kept:
     def __init__(self, model, stack, **settings):
         self._stack = stack
         self.settings = {"model": str(model), "device": "cpu", "kv_cache_memory_bytes": 1 << 20} | settings
-        ranks = settings.get("tensor_parallel_size", 1)
+        ranks = ModelConfig(**self.settings).world_size
         self.keepers = [stack.enter_context(closing(KeeperProcess())) for _ in range(ranks)]
 
     def start(self, kind=Ranks, changes=(), **options):

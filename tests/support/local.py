@@ -11,9 +11,9 @@ from rayllm.protocol.request import Choice, Request
 
 
 @contextmanager
-def start_engine(model, worker="rayllm.worker", **settings):
+def start_engine(model, worker="rayllm.worker", transfers=False, **settings):
     config = ModelConfig.parse({"model": str(model), **settings})
-    with closing(LocalEngine(config, ProcessExecutor(worker, config.tensor_parallel_size))) as engine:
+    with closing(LocalEngine(config, ProcessExecutor(worker, config.world_size), transfers)) as engine:
         engine.load()
         yield engine
 

@@ -165,6 +165,10 @@ class FakeWorker:
             self.drafts[admission.row], self.draft_model_computed[admission.row] = [], set()
             self.speculated.discard(admission.row)
             self.state_blocks[admission.row] = dict.fromkeys(StateRole, (-1, []))
+        if self.capacity.stages > 1:
+            assert list(step.first_tokens) == [
+                self.tokens[row][at] for row, at in zip(step.rows, step.starts, strict=True)
+            ]
         for row, role, position, blocks in step.state_blocks:
             self.state_blocks[row][role] = position, [block * self.capacity.pool.block_size for block in blocks]
         for row, blocks, group, start in step.new_blocks:
@@ -326,7 +330,7 @@ class Client:
 
 
 class World:
-    def __init__(self, seed, capacity=None, recurrent=False, method=None, max_drafts=4):
+    def __init__(self, seed, capacity=None, recurrent=False, method=None, max_drafts=4, stages=1):
         self.random = rng = random.Random(seed)
         windows = rng.choice([(None,), (None,), (None, 5, 5), (3,), (1, 9, None)])
         blocks = rng.randint(8, 24) * len(windows)
@@ -346,6 +350,7 @@ class World:
             blocks, interval = blocks + size * rng.randint(2, 6), pool.block_size * rng.choice([1, 2, 4])
             pool = replace(pool, num_blocks=blocks, state_blocks=size, checkpoint_interval=interval)
             self.capacity = replace(self.capacity, pool=pool)
+        self.capacity = replace(self.capacity, stages=stages)
         self.now = 0.0
         self.cost = CostModel()
         for count in (1, 8, 64):

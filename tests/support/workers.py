@@ -41,10 +41,10 @@ class Ranks:
     def __init__(self, config, **order):
         """`order` has the other fields of Load."""
         self.config, self.progress, self.threads = config, [], []
-        self.channels = [None] * config.tensor_parallel_size
+        self.channels = [None] * config.world_size
         with socket.create_server(("127.0.0.1", 0)) as listener:
             address = Address(*listener.getsockname())
-            for rank in range(config.tensor_parallel_size):
+            for rank in range(config.world_size):
                 self._launch(address, rank)
                 connection, _ = listener.accept()
                 assert connection.recv(len(address.secret), socket.MSG_WAITALL) == address.secret
@@ -78,7 +78,7 @@ class Ranks:
         return self.result()
 
     def result(self):
-        while isinstance(message := self.channels[0].receive(), Progress):
+        while isinstance(message := self.channels[-self.config.tensor_parallel_size].receive(), Progress):
             pass
         return message
 

@@ -3,7 +3,7 @@
 import psutil
 import pytest
 
-from rayllm.worker import offload
+from rayllm.worker.connectors import blocks, offload
 from tests.support.checkpoints import save_llama
 from tests.support.offload import check_round_trip
 from tests.support.workers import start_ranks
@@ -16,7 +16,7 @@ def model(tmp_path_factory):
 
 @pytest.mark.parametrize(("kernels", "size"), [("cpu", 1), ("cpu", 2), ("reference", 1)])
 def test_a_block_that_left_and_came_back_elsewhere_gives_the_same_bits(model, kernels, size, monkeypatch):
-    monkeypatch.setattr(offload, "STAGED_BYTES", 30_000)
+    monkeypatch.setattr(blocks, "STAGED_BYTES", 30_000)
     monkeypatch.setattr(offload, "_SLAB_BYTES", 50_000)
     with start_ranks(model, kernels=kernels, tensor_parallel_size=size, swap_space=2**-10) as ranks:
         # Of two ranks, one holds two of the three KV heads, and so fewer blocks.

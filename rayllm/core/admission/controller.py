@@ -46,6 +46,7 @@ class AdmissionController:
     def _rates(self, batcher: Batcher) -> Rates:
         """With what drafts save when all the admitted sequences decode at once, and so at the least."""
         rates, rows = self._cost.rates, len(batcher.running) + len(batcher.waiting)
+        rates = rates._replace(step=rates.step * batcher.capacity.stages)  # a stage reads its weights for each batch
         if not 0 < rows <= batcher.capacity.max_num_seqs:
             return rates
         context = batcher.waiting.tokens + sum(len(sequence.tokens) for sequence in batcher.running)

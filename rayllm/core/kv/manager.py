@@ -23,7 +23,7 @@ class KVCacheManager:
         self.block_size = pool.block_size
         self._fetched_blocks = 0  # of keys and values, from host memory, for the step that is being scheduled
         self._windows = pool.windows
-        self._shared = prefix_caching
+        self.shares = prefix_caching
         # Without prefix caching, a preempted sequence still finds its own blocks again in host memory.
         self._caching = prefix_caching or pool.num_host_blocks > 0
         self._in_progress: dict[bytes, Sequence] = {}  # the hashes of blocks that a running sequence has yet to compute
@@ -73,13 +73,14 @@ class KVCacheManager:
         keys = _keys(hashes, firsts, hit)
         sequence.shared_blocks = hit if self.blocks.count_held(keys[-1:]) else 0
         self._fetched_blocks += self.blocks.count_swapped(keys)
+        tail = self.blocks.take(self._tail_keys(sequence, hit)) if sequence.request.kv_source else []
         found = iter(self._acquire(sequence, hit, keys))
         sequence.first_blocks, sequence.cached_blocks = firsts, hit
-        sequence.num_computed_tokens = sequence.cached_tokens = computed
+        sequence.num_computed_tokens = sequence.cached_tokens = len(sequence.tokens) - 1 if tail else computed
         for group, (first, window) in enumerate(zip(firsts, self._windows, strict=True)):
-            table = [-1] * first + [next(found) for _ in range(first, hit)]
+            table = [-1] * first + [next(found) for _ in range(first, hit)] + tail[group : group + 1]
             length = hit + 1 if window else -(-len(sequence.tokens) // self.block_size)
-            table += [self.blocks.allocate() for _ in range(hit, length)]
+            table += [self.blocks.allocate() for _ in range(len(table), length)]
             sequence.block_tables.append(table)
             sequence.new_blocks.append(NewBlocks(row, tuple(table[first:]), group, first))
         sequence.num_slots = self.block_size * min(map(len, sequence.block_tables))
@@ -159,6 +160,38 @@ class KVCacheManager:
                         self.blocks.confirm(table[index], _tag(sequence, index), _key(block_hash, group))
         sequence.cached_blocks = full
 
+    def publish_tail(self, sequence: Sequence, computed: int) -> None:
+        """For another replica, cache its last, partial block too. That has a key for exactly these tokens."""
+        index = computed // self.block_size
+        for key, table in zip(self._partial_keys(sequence, computed), sequence.block_tables, strict=False):
+            self.blocks.cache(table[index], key)
+
+    def lasting_keys(self, sequence: Sequence, first: int, end: int) -> list[bytes]:
+        """Of those blocks, in the groups that have no window."""
+        groups = [group for group, window in enumerate(self._windows) if window is None]
+        return [_key(block_hash, group) for block_hash in self._reusable(sequence)[first:end] for group in groups]
+
+    def resume_keys(self, sequence: Sequence, held_blocks: int) -> list[bytes]:
+        """All that is cached here, and that it would start from on a replica which has its first `held_blocks`."""
+        if (hit := self._longest_hit(sequence)) < held_blocks:
+            return []
+        firsts = [max(first, held_blocks) for first in self.first_visible(hit * self.block_size)]
+        return _keys(sequence.block_hashes, firsts, hit) + self._tail_keys(sequence, hit)
+
+    def _tail_keys(self, sequence: Sequence, hit: int) -> list[bytes]:
+        """For all its tokens but the last, if `hit` blocks are all the full ones."""
+        computed = len(sequence.tokens) - 1
+        usable = hit == computed // self.block_size and not (sequence.needs_scores or sequence.skips_cache)
+        return self._partial_keys(sequence, computed) if usable else []
+
+    def _partial_keys(self, sequence: Sequence, computed: int) -> list[bytes]:
+        full, rest = divmod(computed, self.block_size)
+        if not (rest and self.shares):
+            return []
+        self._hash(sequence, full)
+        tail_hash = self._digest_of(sequence, full, computed) + b"tail"
+        return [_key(tail_hash, group) for group in range(len(self._windows))]
+
     def release(self, sequence: Sequence) -> None:
         """Take its blocks back. No step in flight may use them."""
         for block_hash in sequence.block_hashes[sequence.cached_blocks :]:
@@ -211,15 +244,17 @@ class KVCacheManager:
         return sequence.block_hashes[: (len(sequence.tokens) - 1) // self.block_size]
 
     def _hash(self, sequence: Sequence, blocks: int) -> None:
-        hashes, size = sequence.block_hashes, self.block_size
-        for index in range(len(hashes), blocks):
-            parent = hashes[-1] if hashes else self._root(sequence)
-            start, end = index * size, (index + 1) * size
-            images = sequence.request.images_between(start, end) if sequence.request.images else b""
-            hashes.append(_digest(parent + sequence.tokens[start:end].tobytes() + images))
+        for index in range(len(sequence.block_hashes), blocks):
+            sequence.block_hashes.append(self._digest_of(sequence, index, (index + 1) * self.block_size))
+
+    def _digest_of(self, sequence: Sequence, index: int, end: int) -> bytes:
+        """Of the tokens up to `end`, which is in that block."""
+        parent, start = sequence.block_hashes[index - 1] if index else self._root(sequence), index * self.block_size
+        images = sequence.request.images_between(start, end) if sequence.request.images else b""
+        return _digest(parent + sequence.tokens[start:end].tobytes() + images)
 
     def _root(self, sequence: Sequence) -> bytes:
-        return _digest(sequence.request.cache_identity if self._shared else b"%d" % sequence.arrival)
+        return _digest(sequence.request.cache_identity if self.shares else b"%d" % sequence.arrival)
 
 
 def _key(block_hash: bytes, group: int) -> bytes:

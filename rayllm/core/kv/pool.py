@@ -47,6 +47,17 @@ class BlockPool:
     def count_swapped(self, keys: list[bytes]) -> int:
         return sum(key not in self._block_of for key in keys)
 
+    def on_device(self, keys: list[bytes]) -> list[bytes]:
+        return [key for key in keys if key in self._block_of]
+
+    def take(self, keys: list[bytes]) -> list[int]:
+        """Hold these blocks to write in them, so that they are cached no longer. None, unless all can be had."""
+        if len(self._unheld(keys)) < len(keys):
+            return []
+        for block in (blocks := self.acquire(keys)):
+            del self._block_of[self._key_of.pop(block)]
+        return blocks
+
     def acquire(self, keys: list[bytes]) -> list[int]:
         """Hold these cached blocks, and fetch those that are in host memory."""
         # All are secured first, because allocating a block may evict another from either tier.

@@ -136,6 +136,18 @@ class StateCacheManager(KVCacheManager):
                 self.blocks.touch(self._keys(sequence, position))
         super().release(sequence)
 
+    def resume_keys(self, sequence: Sequence, held_blocks: int) -> list[bytes]:
+        hit = self._longest_hit(sequence)
+        return (
+            super().resume_keys(sequence, held_blocks) + self._keys(sequence, hit * self.block_size)
+            if hit > held_blocks
+            else []
+        )
+
+    def _partial_keys(self, sequence: Sequence, computed: int) -> list[bytes]:
+        """Keys and values are no use beyond the last checkpoint."""
+        return []
+
     def _awaited(self, sequence: Sequence) -> bytes | None:
         end = self.cached_tokens(sequence)
         if not end or end == self._longest_hit(sequence) * self.block_size:
@@ -174,7 +186,7 @@ class StateCacheManager(KVCacheManager):
             self._end_promise(sequence, position)
             return
         state, blocks = self._states[sequence], self._allocate_state()
-        state.in_flight.append(_Checkpoint(position, blocks, lasting := lasting and self._shared))
+        state.in_flight.append(_Checkpoint(position, blocks, lasting := lasting and self.shares))
         state.latest = position
         state.lasting += [position] * lasting
         batch.state_blocks.append(StateBlocks(sequence.row, StateRole.CHECKPOINT, position, tuple(blocks)))

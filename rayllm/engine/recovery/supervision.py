@@ -88,10 +88,12 @@ class Supervision:
             return None
         watched = self._watched.setdefault(beat.replica, _Watched(beat, now, RestartPolicy(self._max_restarts)))
         watched.beat, watched.heard_at = beat, now
-        if self._without_replicas is State.SCALED_TO_ZERO:
-            self._without_replicas = State.LOADING
         self.poison.merge(beat.poison, now)
         self._remember(beat.engine.recoveries)
+        if beat.prefills:  # the model serves without it, so its state is not the model's
+            return watched.policy.decide(beat.engine, now)
+        if self._without_replicas is State.SCALED_TO_ZERO:
+            self._without_replicas = State.LOADING
         if beat.engine.state is State.FAILED:
             self._failure, self._started_at = beat.engine.detail, self._started_at or now
             self.retire(beat.replica)
@@ -110,7 +112,10 @@ class Supervision:
     @property
     def missing_replicas(self) -> bool:
         """It has no replica, and is not known to be scaled to zero."""
-        return not self._watched and self._without_replicas is not State.SCALED_TO_ZERO
+        return (
+            all(each.beat.prefills for each in self._watched.values())
+            and self._without_replicas is not State.SCALED_TO_ZERO
+        )
 
     def scaled_to_zero(self, now: float) -> None:
         self._failure, self._started_at, self._without_replicas = None, self._started_at or now, State.SCALED_TO_ZERO
@@ -169,7 +174,7 @@ class Supervision:
                 engine = replace(engine, state=State.UNRESPONSIVE, detail=detail, stalled_s=stalled_s)
             replicas.append(replace(watched.beat, engine=engine, poison={}))
         detail = next((each.engine.detail for each in replicas if each.engine.detail), ModelView().detail)
-        if any(each.engine.state is State.READY for each in replicas):
+        if any(each.engine.state is State.READY and not each.prefills for each in replicas):
             state, detail = State.READY, ""
         elif self._failure:
             state, detail = State.FAILED, self._failure

@@ -51,8 +51,10 @@ class Watchdog:
     Workers report as they finish layers, so a long step on a CPU is not silent. `observe` takes whether to get stacks.
     """
 
-    def __init__(self, floor_s: float, cost: CostModel, observe: Callable[[bool], list[Activity]]) -> None:
-        self.floor_s = floor_s
+    def __init__(
+        self, floor_s: float, cost: CostModel, observe: Callable[[bool], list[Activity]], stages: int = 1
+    ) -> None:
+        self.floor_s, self._stages = floor_s, stages
         self._cost = cost
         self._observe = observe
         self._unanswered: deque[Work] = deque()
@@ -94,7 +96,7 @@ class Watchdog:
         silence = self._silence
         if not self._unanswered or now - (silence.looked_at if silence else self._heard_at) < _LOOK_S:
             return None
-        predicted_s = self._cost.rates.of(self._unanswered[0])
+        predicted_s = self._stages * self._cost.rates.of(self._unanswered[0])
         if silence is None:
             # A GPU's host queues all the layers at once, so a healthy step is silent for as long as it runs.
             usual_s = _LOOK_S if on_cpu else max(_LOOK_S, min(2 * predicted_s, self.floor_s))

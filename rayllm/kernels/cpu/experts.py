@@ -50,7 +50,9 @@ def _sort(index: int, ids: Pointer, indices: Pointer, pairs: int, count: int, to
     for expert in range(count):
         starts[expert] = 0
     for pair in range(pairs):
-        starts[ids[pair]] += 1
+        indices[pair], tokens[pair], experts[pair] = -1, 0, 0  # which a pair of another rank's leaves
+        if ids[pair] >= 0:
+            starts[ids[pair]] += 1
     for i in range(3 * max_bands):
         bands[i] = 0
     start = 0
@@ -60,16 +62,18 @@ def _sort(index: int, ids: Pointer, indices: Pointer, pairs: int, count: int, to
             bands[0], bands[1], bands[2] = expert, start, start + size
             bands, start = bands + 3, start + size
     for pair in range(pairs):
-        at = indices[pair] = starts[ids[pair]]
-        tokens[at], experts[at] = pair // top_k, ids[pair]
-        starts[ids[pair]] += 1
+        if ids[pair] >= 0:
+            at = indices[pair] = starts[ids[pair]]
+            tokens[at], experts[at] = pair // top_k, ids[pair]
+            starts[ids[pair]] += 1
 
 
 def _combine(token: int, outs: Pointer, indices: Pointer, weights: Pointer, top_k: int, width: int, y: Pointer) -> None:
     for i in range(0, width, LANES):
         total = broadcast(0)
         for pair in range(token * top_k, (token + 1) * top_k):
-            total = fma(load_first(outs + (indices[pair] * width + i), width - i), weights[pair], total)
+            if indices[pair] >= 0:
+                total = fma(load_first(outs + (indices[pair] * width + i), width - i), weights[pair], total)
         store_first(y + (token * width + i), total, width - i)
 
 

@@ -118,7 +118,7 @@ class TritonExperts:
         spec, pairs, experts = self.spec, ids.numel(), len(self.first.qweight)
         counts, pair_ids = (x.new_empty(size, dtype=torch.int32) for size in (padded(experts), (experts, pairs)))
         sort_pairs[(len(counts),)](counts, pair_ids, ids, pairs, _SCANNED, **options(4))
-        dispatch = Dispatch(ids.view(-1), counts, pair_ids)
+        dispatch = Dispatch(ids.view(-1), counts, pair_ids, spec.elsewhere)
         before, after = (weights, None) if spec.weight_inputs else (None, weights)
         product = self.first.multiply_grouped(x, dispatch, self.first_bias, before)
         inner = apply_activation(product, spec.activation, spec.gated)
@@ -128,6 +128,6 @@ class TritonExperts:
     def warm_up(self, like: Tensor) -> None:
         """Compile for each size of tile now, so that no step waits for the compiler."""
         for rows in 0, *(int(tile.max_rows) for tile in self.first.tiles[:-1]):
-            shape = rows * len(self.first.qweight) // self.spec.top_k + 1, self.spec.top_k
+            shape = rows * (len(self.first.qweight) + self.spec.elsewhere) // self.spec.top_k + 1, self.spec.top_k
             ids, weights = (like.new_zeros(shape, dtype=each) for each in (torch.int32, torch.float32))
             self(like.new_zeros((shape[0], self.first.inputs)), ids, weights)

@@ -42,6 +42,7 @@ class Dispatch:
     topk_ids: Tensor  # [rows]: each one's expert
     counts: Tensor  # [experts, padded to a power of two]
     pair_ids: Tensor  # [experts, rows]
+    elsewhere: int = 0  # experts on other ranks, whose rows nothing writes
 
 
 class PackedWeights:
@@ -103,8 +104,8 @@ class PackedWeights:
         rows, experts = len(dispatch.topk_ids), len(self.qweight)
         if self._orders is not None:
             x = x[:, None].expand(-1, rows // len(x), -1).flatten(0, 1).gather(1, self._orders[dispatch.topk_ids])
-        tile = next(tile for tile in self.tiles if rows <= tile.max_rows * experts)
-        out = x.new_empty((rows, 1, self.outputs))
+        tile = next(tile for tile in self.tiles if rows <= tile.max_rows * (experts + dispatch.elsewhere))
+        out = (x.new_zeros if dispatch.elsewhere else x.new_empty)((rows, 1, self.outputs))
         self._launch(out, x, tile, min(rows, rows // tile.rows + experts), bias, dispatch, weights)
         return out[:, 0]
 

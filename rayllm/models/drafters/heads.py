@@ -48,6 +48,7 @@ def load_head(
     model: Decoder, layout: Layout, weights: WeightSource, dtype: torch.dtype, kernels: Kernels, group: Group
 ) -> tuple[Decoder, DraftHead]:
     """The model too, with the output that the head needs."""
+    assert model.embedding is not None
     loader = partial(PartLoader, layout, weights, dtype, kernels, group=group)
     ((first, *others),), after_last = load_layers(layout, loader, group, lambda layers: None)
     outer, kind = loader(layout.outer), layout.architecture.draft_head

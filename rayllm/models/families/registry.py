@@ -1,5 +1,6 @@
 """Which code runs a model. It needs no weights, and for a native family no torch, so start-up can refuse at once."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -30,6 +31,7 @@ from rayllm.models.families.shapes import built_in_shape
 from rayllm.models.layout import Layout
 from rayllm.models.quant.schemes import check_kv_cache_scheme, read_quantization
 from rayllm.models.quant.side_files import with_side_file
+from rayllm.models.stages import with_stages
 from rayllm.pooling import read_pooling
 from rayllm.vision import read_vision
 
@@ -103,15 +105,26 @@ def read_architecture(config: ModelConfig, values: Mapping[str, Any] | None = No
             f"`max_model_len` is {config.max_model_len}, but {config.model!r} has only {architecture.max_positions} "
             f"positions. Set it to at most {architecture.max_positions}, or leave it out."
         )
+    architecture = _with_whole_experts(architecture) if config.enable_expert_parallel else architecture
     whole = Layout(architecture, architecture.shards(1)[0])
     most_ranks = min(whole.num_heads, architecture.vocab_size, *(mlp.max_ranks for mlp in whole.mlps))
+    experts = (each.spec.copies for each in whole.weights() if each.spec.copies > 1)
+    if architecture.whole_experts and config.tensor_parallel_size > (fewest := min(experts, default=math.inf)):
+        raise ConfigError(
+            f"With `enable_expert_parallel` each rank needs an expert, but {config.model!r} has {fewest} in a layer. "
+            "Lower `tensor_parallel_size`, or leave that out."
+        )
     if config.tensor_parallel_size > most_ranks:
         raise ConfigError(
             f"`tensor_parallel_size` is {config.tensor_parallel_size}, but {config.model!r} has "
             f"{whole.num_heads} attention heads, and each rank needs one. Set it to at most {most_ranks}, "
             "and use `num_replicas` for more devices."
         )
-    return with_drafter(config, architecture, read_architecture)
+    return with_drafter(config, with_stages(config, architecture), read_architecture)
+
+
+def _with_whole_experts(model: Architecture) -> Architecture:
+    return model if model.load else replace(model, whole_experts=True, mtp=model.mtp and _with_whole_experts(model.mtp))
 
 
 def _check_features(config: ModelConfig, model: Architecture) -> None:
@@ -123,6 +136,8 @@ def _check_features(config: ModelConfig, model: Architecture) -> None:
         raise ConfigError(
             f"The model {config.model!r} embeds or scores, which it does natively. Leave out `model_impl`."
         )
+    if model.pooling and config.prefill_config:
+        raise ConfigError(f"The model {config.model!r} decodes nothing, so remove `prefill_config`.")
     if model.pooling and config.speculative_config and config.speculative_config.max_tokens:
         raise ConfigError(f"The model {config.model!r} generates nothing, so remove `speculative_config`.")
 

@@ -22,7 +22,8 @@ class WeightSpec:
     linear: bool = False  # tokens are multiplied by it, and a checkpoint may store it quantized
     quantized: bool = True  # a model's quantization covers it by default, if it is linear
     copies: int = 1  # such as one for each expert
-    active: int = 1  # the copies that one token uses
+    active: float = 1  # the copies that one token uses, on average
+    first_copy: int = 0  # of those in the checkpoint
     optional: bool = False  # only the families that name it have it
     suffix: str = ".weight"  # empty for a bare parameter
     integer: bool = False  # it is stored as whole numbers, below 2**24
@@ -38,6 +39,7 @@ class PartSpec:
     cache: LayerSpec | None = None  # a mixer has one
     pair_flops: int = 0  # for each pair of a token and one in its context
     reduces: bool = False  # it sums over the ranks itself, so each has the whole output
+    follows: bool = False  # it needs more of an earlier layer than its output, so no stage may begin with it
 
 
 class Part(Protocol[Loaded]):

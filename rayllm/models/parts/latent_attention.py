@@ -108,7 +108,14 @@ class LatentAttention:
             # All pages have one size, so a layer that shares a selection has room for an indexer's key too.
             row, width = row + indexer.head_size, width + indexer.heads * indexer.head_size + 4 * indexer.top_k
             pair_flops = 0 if indexer.shared else 2 * indexer.heads * indexer.head_size
-        return PartSpec(weights, self.heads, width, CacheSpec(1, row, latent=True), pair_flops)
+        return PartSpec(
+            weights,
+            self.heads,
+            width,
+            CacheSpec(1, row, latent=True),
+            pair_flops,
+            follows=bool(indexer and indexer.shared),
+        )
 
     def load(self, loader: PartLoader) -> Mixer:
         from rayllm.kernels.latent import LatentHeads

@@ -43,6 +43,9 @@ class DenseMlp:
 class MoE:
     """Every rank holds the router and a slice of every expert, so ranks have equal work however tokens are routed.
 
+    With `Shard.whole_experts` it holds some of the experts, whole, and leaves out the others' terms. Every rank has
+    every token already, so the all-reduce that follows is the only exchange either way.
+
     Its weights are `router`, `expert_in` and `expert_out`. A family may also name `router_correction`, which is added
     to the scores for choosing, and `expert_scales`, which multiply the weights.
     """
@@ -60,11 +63,15 @@ class MoE:
     def declare(self, hidden: Dim, shard: Shard) -> PartSpec:
         experts, top_k = replicated(self.num_experts), self.routing.top_k
         outer = replicated(self.latent_size) if self.latent_size else hidden
-        expert = self.expert.declare(outer, shard, "expert")
+        expert = self.expert.declare(outer, Shard(0, 1) if shard.whole_experts else shard, "expert")
+        held = self._held(shard)
         weights = [
             WeightSpec("router", [experts], [hidden], linear=True, quantized=False),
             *(WeightSpec(key, [experts], optional=True, suffix="") for key in ("router_correction", "expert_scales")),
-            *(replace(weight, copies=self.num_experts, active=top_k) for weight in expert.weights),
+            *(
+                replace(weight, copies=len(held), first_copy=held.start, active=top_k * len(held) / self.num_experts)
+                for weight in expert.weights
+            ),
         ]
         max_ranks, width = expert.max_ranks, top_k * (expert.activation_width + outer.size)
         if self.latent_size:
@@ -96,12 +103,25 @@ class MoE:
         return lambda x: choose(logits(x))
 
     def load_experts(self, loader: PartLoader) -> Experts:
+        import torch
+
         from rayllm.kernels.interface import ExpertSpec
 
         (up, up_bias), (down, down_bias) = loader.copies("expert_in"), loader.copies("expert_out")
         activation = self.clamp or self.expert.activation
-        spec = ExpertSpec(self.routing.top_k, activation, self.expert.gated, self.weight_inputs)
-        return loader.kernels.experts(up, down, spec, (up_bias, down_bias))
+        held = self._held(loader.layout.shard)
+        elsewhere = self.num_experts - len(held)
+        spec = ExpertSpec(self.routing.top_k, activation, self.expert.gated, self.weight_inputs, elsewhere)
+        experts = loader.kernels.experts(up, down, spec, (up_bias, down_bias))
+        if not elsewhere:
+            return experts
+        local = torch.full((self.num_experts,), -1, dtype=torch.int32)
+        local[held.start : held.stop] = torch.arange(len(held))
+        local = local.to(loader.kernels.device)
+        return lambda x, ids, weights: experts(x, local.index_select(0, ids.view(-1)).view_as(ids), weights)
+
+    def _held(self, shard: Shard) -> range:
+        return shard.split(self.num_experts).local if shard.whole_experts else range(self.num_experts)
 
     def _load_logits(self, loader: PartLoader) -> Callable[[Tensor], Tensor]:
         if self.float32_logits:

@@ -72,9 +72,16 @@ def assemble(config: ServiceConfig) -> serve.Application:
         logger.warning("%s Set %s to %s.", problem, CALLBACK, FAST_PATH[CALLBACK])
     supervisors = {model.name: _supervisor(model, config) for model in config.models}
     replicas = {model.name: _replicas(model, config, supervisors[model.name]) for model in config.models}
+    prefills = [
+        _replicas(own, config, supervisors[own.name], "prefill")
+        for own in (each.prefill for each in config.models)
+        if own
+    ]
     kept = config.max_request_records, config.response_store_bytes, config.response_ttl_s
     collector = _single(Collector, "ledger", config, sorted(supervisors), *kept)
-    return _ingress(config).bind(config, time.time(), replicas, supervisors, collector.bind(config, supervisors))
+    return _ingress(config).bind(
+        config, time.time(), replicas, supervisors, collector.bind(config, supervisors), prefills
+    )
 
 
 def exposure(config: ServiceConfig, host: str) -> str | None:
@@ -116,10 +123,12 @@ def _supervisor(model: ModelConfig, config: ServiceConfig) -> serve.Application:
     return _single(Supervisor, deployment_name("supervisor", model), config, *arguments).bind(*arguments)
 
 
-def _replicas(model: ModelConfig, config: ServiceConfig, supervisor: serve.Application) -> serve.Application:
+def _replicas(
+    model: ModelConfig, config: ServiceConfig, supervisor: serve.Application, role: str = "model"
+) -> serve.Application:
     deployment = serve.deployment(
         ModelReplica,
-        name=deployment_name("model", model),
+        name=deployment_name(role, model),
         request_router_config={"request_router_class": "rayllm.serve.ingress.router:ReplicaRouter"},
         max_surge_percent=model.max_surge_percent or 0,
         user_config={name: getattr(model, name) for name in LIVE_SETTINGS}
@@ -131,7 +140,7 @@ def _replicas(model: ModelConfig, config: ServiceConfig, supervisor: serve.Appli
     )
     fixed = without(one_replica(model), LIVE_SETTINGS)
     deployment = restarted_by(_with_env_vars(deployment, config), config.log_format, config.env_vars, fixed)
-    return deployment.bind(one_replica(model), config.shutdown_timeout_s, supervisor)
+    return deployment.bind(one_replica(model), config.shutdown_timeout_s, supervisor, role == "prefill")
 
 
 def _with_env_vars(deployment: serve.Deployment, config: ServiceConfig) -> serve.Deployment:

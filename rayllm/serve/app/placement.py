@@ -39,6 +39,7 @@ def place(config: ServiceConfig, may_grow: bool) -> ServiceConfig:
         return [int((unused.get(node["NodeID"], {}) if free else node["Resources"]).get("GPU", 0)) for node in matching]
 
     def lack(service: ServiceConfig) -> str | None:
+        service = replace(service, models=(*service.models, *filter(None, (each.prefill for each in service.models))))
         for selector in sorted({service.ingress_label_selector, *(each.label_selector for each in service.models), ()}):
             if selector and not gpus(selector):
                 return f"No node has the labels {dict(selector)}. Start one with them, or change the label selector."
@@ -60,7 +61,7 @@ def place(config: ServiceConfig, may_grow: bool) -> ServiceConfig:
                 return percent
         return 0
 
-    config = replace(config, models=tuple(_on_device(each, any(gpus(each.label_selector))) for each in config.models))
+    config = replace(config, models=tuple(_on_nodes(each, gpus(each.label_selector)) for each in config.models))
     if problem := lack(config):
         if not may_grow:
             raise ConfigError(problem)
@@ -74,10 +75,17 @@ def place(config: ServiceConfig, may_grow: bool) -> ServiceConfig:
     return replace(config, models=tuple(models))
 
 
-def _on_device(model: ModelConfig, any_gpu: bool) -> ModelConfig:
+def _on_nodes(model: ModelConfig, per_node: list[int]) -> ModelConfig:
+    """As in vLLM on Ray, a pipeline that no node can hold is spread over the fewest that can."""
     if model.device == "auto":
-        model = replace(model, device="cuda" if any_gpu else "cpu")
-    if model.device == "cuda" and model.standby_workers and 1 < model.nnodes < model.tensor_parallel_size:
+        model = replace(model, device="cuda" if any(per_node) else "cpu")
+    if model.device == "cuda" and model.nnodes == 1:
+        counts = (
+            each for each in range(1, model.pipeline_parallel_size + 1) if not model.pipeline_parallel_size % each
+        )
+        fitting = (each for each in counts if model.world_size // each <= max(per_node, default=0))
+        model = replace(model, nnodes=next(fitting, 1))
+    if model.device == "cuda" and model.standby_workers and 1 < model.nnodes < model.world_size:
         raise ConfigError(
             "`standby_workers` cannot be used with `nnodes` where a node holds several GPUs of a replica."
         )
@@ -98,7 +106,7 @@ def shortage(config: ServiceConfig, per_node: list[int]) -> str | None:
         parts = [each.ranks_per_node for each in replicas for _ in range(each.nnodes)]
         crowded = any(sum(other >= size for other in parts) > sum(gpus // size for gpus in per_node) for size in parts)
         if sum(parts) > sum(per_node) or crowded:
-            needed = " + ".join(str(each.tensor_parallel_size) for each in replicas)
+            needed = " + ".join(str(each.world_size) for each in replicas)
             where = "each on one node" if len(parts) == len(replicas) else "each over its `nnodes`"
             found = " + ".join(str(gpus) for gpus in sorted(per_node, reverse=True) if gpus)
             return (

@@ -19,7 +19,7 @@ _NOT_A_REPLICAS = (
     *("num_replicas", "autoscaling_config", "max_surge_percent", "served_model_aliases"),
     *("chat_template", "default_chat_template_kwargs", "tool_call_parser", "reasoning_parser"),
     *("generation_config", "override_generation_config", "seed"),
-    *("request_timeout_s", "recovery_timeout_s", "max_image_bytes"),
+    *("request_timeout_s", "recovery_timeout_s", "max_image_bytes", "prefill_config"),
 )
 
 

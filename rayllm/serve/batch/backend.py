@@ -64,7 +64,7 @@ class LocalBackend:
     def __init__(self, config: ModelConfig) -> None:
         self.failure: Exception | None = None  # once restarting the engine has proved useless
         self._config = config
-        self._engine = LocalEngine(config, ProcessExecutor("rayllm.worker", config.tensor_parallel_size))
+        self._engine = LocalEngine(config, ProcessExecutor("rayllm.worker", config.world_size))
         self._streams: dict[str, _Stream] = {}
         self._grammars: GrammarCompiler | None = None
         self._reader: threading.Thread | None = None

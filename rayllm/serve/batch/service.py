@@ -28,8 +28,10 @@ class Answer(NamedTuple):
 
 def checked(config: ModelConfig) -> ModelConfig:
     """Refuses what can be refused before any process has started, and fixes the revision."""
-    if config.nnodes > 1 or config.scaling.max_replicas > 1:
-        raise ConfigError("A batch engine is one replica on one machine. Remove `nnodes` and the number of replicas.")
+    if config.nnodes > 1 or config.scaling.max_replicas > 1 or config.prefill_config:
+        raise ConfigError(
+            "A job's engine is one replica on one node. Remove `nnodes`, `prefill_config` and the number of replicas."
+        )
     config = replace(pinned(config), allowed_lora_path=None)
     check_adapters(config, read_architecture(config))
     return config

@@ -64,7 +64,7 @@ def infer(
         compute=ActorPoolStrategy(
             size=concurrency, max_concurrent_calls_per_actor=calls, max_tasks_in_flight_per_actor=calls
         ),
-        num_gpus=config.tensor_parallel_size if on_gpus else 0,
+        num_gpus=config.world_size if on_gpus else 0,
         label_selector=dict(config.label_selector) or None,
     )
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import aclosing
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -49,7 +49,9 @@ class Ingress:
         replicas: Mapping[str, DeploymentHandle[Any]],
         supervisors: Mapping[str, DeploymentHandle[Any]],
         collector: DeploymentHandle[Any],
+        prefills: Sequence[DeploymentHandle[Any]] = (),
     ) -> None:
+        """No call goes to `prefills`, but Serve deploys only what the ingress is given."""
         log_through_serve()
         ingress = serve.get_replica_context().replica_id.unique_id
         application = serve.get_replica_context().app_name

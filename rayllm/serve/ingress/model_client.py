@@ -15,6 +15,7 @@ from rayllm.protocol.health import Command, State
 from rayllm.protocol.request import Limits, Request
 from rayllm.serve.control.supervisor import COMMAND_S, WATCH_S
 from rayllm.serve.ingress.balancer import Balancer
+from rayllm.serve.ingress.prefill import PrefillRouter
 from rayllm.serve.ingress.token_receiver import Attempt, IngressLink, TokenReceiver
 from rayllm.serve.lifecycle import repeat
 from rayllm.serve.rpc import ask
@@ -37,6 +38,7 @@ class ModelClient:
         self._replicas = replicas
         self._supervisor = supervisor
         self._balancer = Balancer()
+        self._prefill = PrefillRouter(config.prefill_config) if config.prefill_config else None
         self._receiver = TokenReceiver(self._balancer, self._interruption)
         self._settled = asyncio.Event()  # the limits are known, or will not be
         self._waking: asyncio.Task[object] | None = None  # a call that waits makes Serve start a replica
@@ -69,10 +71,13 @@ class ModelClient:
         """A replica that is too busy is passed over, and the request is refused only when all are."""
         if refusal := self._refusal():
             raise refusal
-        most_unadmitted = self.config.max_queued_requests * max(len(self.view.replicas), 1)
+        most_unadmitted = self.config.max_queued_requests * max(
+            sum(not each.prefills for each in self.view.replicas), 1
+        )
         if self._unadmitted >= most_unadmitted and not request.resumed:
             problem = f"The server is too busy for this request: {self._unadmitted} wait for a replica. Try again."
             raise RequestError(problem, Reason.OVERLOADED, retry_after_s=1 if self.view.state is State.READY else 10)
+        request = self._prefill.with_source(request) if self._prefill else request
         refusals: dict[str, RequestError] = {}
         while (untried := [name for name in self._usable if name not in refusals]) or not refusals:
             with self._balancer.route(request, untried) as route:
@@ -166,7 +171,10 @@ class ModelClient:
                 view, started_at=self.view.started_at, state=State.RECOVERING if no_heartbeat else view.state
             )
         self.view = view
-        self._own = [each for each in view.replicas if each.checkpoint == self.config.checkpoint]
+        alike = [each for each in view.replicas if each.checkpoint == self.config.checkpoint]
+        if self._prefill:
+            self._prefill.update(alike)
+        self._own = [each for each in alike if not each.prefills]
         self._balancer.update({each.replica: each.engine for each in self._own})
         if limits := [each.engine.limits for each in self._own if each.engine.state is State.READY]:
             self.known_limits = min(filter(None, limits), key=lambda each: each.max_model_len)

@@ -93,6 +93,7 @@ def replica_status(beat: Heartbeat) -> dict[str, object]:
     }
     return {
         "id": beat.replica,
+        "role": "prefill" if beat.prefills else "decode",
         "state": engine.state,
         "detail": engine.detail,
         "pid": beat.pid,
@@ -106,6 +107,7 @@ def replica_status(beat: Heartbeat) -> dict[str, object]:
         "recomputed_tokens": engine.recomputed_tokens,
         "crash_recomputed_tokens": engine.crash_recomputed_tokens,
         "swapped_in_tokens": engine.swapped_in_tokens,
+        "kv_transferred_tokens": engine.kv_transferred_tokens,
         "speculation": asdict(engine.speculation) if engine.speculation else None,
         "adapters": list(engine.adapters),
         "step_s": round(engine.step_s, 3),

@@ -97,6 +97,8 @@ class Attempt:
     def push(self, output: Output, link: IngressLink) -> None:
         if output.note and output.note.event is Event.ADMITTED:
             self.link, output = link, output._replace(note=replace(output.note, replica=link.peer))
+        if output.note and output.note.event is Event.HANDED_OVER:
+            self.fail(Interrupted(kv_source=output.note.kv_source))
         if self.error is not None or output.choice in self._dropped:
             return
         if output.reason is not None:

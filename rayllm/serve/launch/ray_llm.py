@@ -240,7 +240,11 @@ class _Reader:
         model.setdefault("device", "cpu" if gpus and not any(gpus) else "gpu")
         if placement.left.get("strategy") == "STRICT_SPREAD":
             placement.take("strategy")
-            nodes = model.get("tensor_parallel_size", 1) if each or not gpus else sum(map(bool, gpus)) or len(gpus)
+            nodes = (
+                model.get("pipeline_parallel_size", 1) * model.get("tensor_parallel_size", 1)
+                if each or not gpus
+                else sum(map(bool, gpus)) or len(gpus)
+            )
             model.setdefault("nnodes", nodes)
         placement.ignore("strategy", "A replica's workers share a node, unless `engine_kwargs` has `nnodes`.")
         placement.close()

@@ -36,6 +36,7 @@ logger = logging.getLogger(__name__)
 
 _HEARTBEAT_S = 0.5
 _SWITCH_S = 3.0  # for HAProxy to turn from the old ingresses to the new
+_HAND_OVER_S = 2.0
 _SIGTERM_S = 30.0  # Serve knows nothing of a signal, and starts no successor until this process has gone
 _REPORT_FAILURE_S = 5.0  # for `rayllm serve` to read a failed start from the supervisor, print it, and end
 _KNOWN_POISON = "An identical request crashed the engine a short while ago, so this one was refused."
@@ -43,13 +44,13 @@ _KNOWN_POISON = "An identical request crashed the engine a short while ago, so t
 
 class ModelReplica:
     async def __init__(  # type: ignore[misc]
-        self, config: ModelConfig, shutdown_timeout_s: float, supervisor: DeploymentHandle[Any]
+        self, config: ModelConfig, shutdown_timeout_s: float, supervisor: DeploymentHandle[Any], prefills: bool = False
     ) -> None:
         log_through_serve()
         self._id = serve.get_replica_context().replica_id.unique_id
         self._actor = str(ray.get_runtime_context().get_actor_name())
         self._node = ray.util.get_node_ip_address()
-        self._supervisor = supervisor
+        self._supervisor, self._prefills = supervisor, prefills
         self._config, self._shutdown_timeout_s = config, shutdown_timeout_s
         self._checkpoint = config.checkpoint
         self._loop = asyncio.get_running_loop()
@@ -60,7 +61,7 @@ class ModelReplica:
         self._command_begun = self._command_done = ""
         self._given_up: str | None = None  # why, if its first start has failed for good
         self._executor = RayExecutor(config, self._id)
-        self._engine = Engine(config, self._executor, self._deliver, self._notify, self._id, self._node)
+        self._engine = Engine(config, self._executor, self._deliver, self._notify, self._id, self._node, transfers=True)
         self._sender = TokenSender(self._id, self._engine.abort)
         self._tasks = [repeat(self._heartbeat, 0), repeat(self._ping, PING_S)]
         while (status := self._status()).state is State.LOADING:  # noqa: ASYNC110
@@ -84,7 +85,7 @@ class ModelReplica:
         """A call for Serve to hold while it starts a replica."""
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
-        return {NEED: self._engine.meter.replicas(time.monotonic())}
+        return {NEED: 1.0 if self._drained else self._engine.meter.replicas(time.monotonic())}
 
     async def generate(
         self, request: Request, ingress: Address, checkpoint: str, order: tuple[str, ...]
@@ -120,6 +121,7 @@ class ModelReplica:
             self._sender.close(request.id, finished=True)
 
     async def __del__(self) -> None:
+        await self._serve_pulls()
         for task in self._tasks:
             task.cancel()
         await ask(self._supervisor.deregister.remote(self._id), timeout_s=1)
@@ -191,7 +193,16 @@ class ModelReplica:
             status = replace(status, fault=fault)
         poison = self._poison.entries()
         beat = Heartbeat(
-            self._id, self._actor, os.getpid(), self._node, status, poison, self._checkpoint, self._command_done
+            self._id,
+            self._actor,
+            os.getpid(),
+            self._node,
+            status,
+            poison,
+            self._checkpoint,
+            self._command_done,
+            self._drained,
+            self._prefills,
         )
         order, poison, issued = await ask(self._supervisor.heartbeat.remote(beat), timeout_s=2) or (None, {}, None)
         if issued and issued[0] != self._command_begun:
@@ -209,8 +220,8 @@ class ModelReplica:
         else:
             self._drained = command != "resume"
             if self._drained:
-                await self._report()  # so that no ingress sends them straight back
-                self._hand_over()
+                await self._hand_over()
+                await self._serve_pulls()
         self._command_done = command_id
         self._changed.set()
 
@@ -218,11 +229,37 @@ class ModelReplica:
         ordered = await wait_for_drain()
         self._stopping = True
         self._changed.set()
-        await asyncio.sleep(self._shutdown_timeout_s if ordered else min(self._shutdown_timeout_s, _SIGTERM_S))
-        self._hand_over()
+        deadline = time.monotonic() + (
+            self._shutdown_timeout_s if ordered else min(self._shutdown_timeout_s, _SIGTERM_S)
+        )
+        while (left_s := deadline - time.monotonic()) > 0 and not await self._has_successor():  # noqa: ASYNC110
+            await asyncio.sleep(min(left_s, _HEARTBEAT_S))
+        await self._hand_over()
 
-    def _hand_over(self) -> None:
-        if self._sender.deliveries:
-            logger.info("Handing %d requests over to other replicas.", len(self._sender.deliveries))
-        for request_id in list(self._sender.deliveries):
+    async def _has_successor(self) -> bool:
+        """Whether streams could move with their KV blocks. Otherwise they are better off finishing here."""
+        view, own = await ask(self._supervisor.view.remote(), timeout_s=1), self._engine.status()
+        others = (
+            each.engine for each in (view.replicas if view else ()) if each.replica != self._id and not each.prefills
+        )
+        return any(
+            each.state is State.READY and each.kv_format == own.kv_format and each.prefix_cache_tokens
+            for each in others
+        )
+
+    async def _hand_over(self) -> None:
+        if not (deliveries := self._sender.deliveries):
+            return
+        logger.info("Handing %d requests over to other replicas.", len(deliveries))
+        await self._report()  # so that no ingress sends them straight back
+        self._engine.hand_over()
+        if deliveries:
+            await asyncio.wait([each.done for each in deliveries.values()], timeout=_HAND_OVER_S)
+        for request_id in list(deliveries):  # the engine's loop is stuck
             self._sender.close(request_id, finished=False)
+
+    async def _serve_pulls(self) -> None:
+        """Other replicas may still want blocks from this one."""
+        source, deadline = self._engine.kv_source, time.monotonic() + self._shutdown_timeout_s
+        while source and source.busy and time.monotonic() < deadline:  # noqa: ASYNC110
+            await asyncio.sleep(0.05)

@@ -32,7 +32,7 @@ def replica_options(model: ModelConfig) -> dict[str, Any]:
     """A replica's placement group. The driver is in its first bundle."""
     gpus = {"GPU": 1 if model.nnodes == 1 else model.ranks_per_node} if model.device == "cuda" else {}
     ranks = {"CPU": BUNDLE_CPUS, **gpus}
-    packed = [{"CPU": BUNDLE_CPUS}, *[ranks] * model.tensor_parallel_size]
+    packed = [{"CPU": BUNDLE_CPUS}, *[ranks] * model.world_size]
     return {
         "ray_actor_options": {"num_cpus": 0},
         "placement_group_bundles": packed if model.nnodes == 1 else [ranks] * model.nnodes,
@@ -134,7 +134,7 @@ class RayExecutor:
                 scheduling_strategy=self._beside(rank),
             )
             .remote()
-            for rank in range(config.tensor_parallel_size)
+            for rank in range(config.world_size)
         ]
         return _Actors(self, actors, address)
 
@@ -144,7 +144,7 @@ class RayExecutor:
             LocalKeeper()
             if rank < self.config.ranks_per_node
             else _RemoteKeeper(self._name("keeper", rank, generation), self._beside(rank))
-            for rank in range(self.config.tensor_parallel_size)
+            for rank in range(self.config.world_size)
             if HAS_KEEPERS
         ]
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from rayllm.protocol.channel import Address
 from rayllm.protocol.handshake import CONNECT_TIMEOUT_S
-from rayllm.protocol.request import Output, Request
+from rayllm.protocol.request import Event, Output, Request
 from rayllm.serve.token_stream import Cached, Greeting, Outputs, Ping, ToIngress, TokenLink, ToReplica
 
 ReplicaLink = TokenLink[ToReplica, ToIngress]
@@ -52,7 +52,7 @@ class TokenSender:
         for output in outputs:
             if delivery := self.deliveries.get(output.request_id):
                 batches[delivery.link].append(output)
-                if output.reason is not None and output.note is not None:  # a refusal is for the whole request
+                if output.note is not None and output.note.event in (Event.REFUSED, Event.HANDED_OVER):
                     self.close(output.request_id, finished=True)
                 elif output.reason is not None:
                     self._end_choice(delivery, output.choice)

@@ -12,7 +12,10 @@ import torch
 
 from rayllm.checkpoint import metadata_folder, read_json
 from rayllm.config import LIVE_SETTINGS, ModelConfig
+from rayllm.kernels.base import Kernels
+from rayllm.models.architecture import Architecture
 from rayllm.models.families.shapes import built_in_shape
+from rayllm.models.layout import rank_layouts
 from rayllm.protocol.cache import KVPool
 from rayllm.protocol.codec import MessageDecoder, encode
 
@@ -85,6 +88,15 @@ def identify(config: ModelConfig, rank: int, device: torch.device) -> bytes:
     shape = built_in_shape(config) or read_json(metadata_folder(config) / "config.json")
     where = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else device.type
     return hashlib.sha256(repr((settings, shape, rank, where, torch.__version__, _code_version())).encode()).digest()
+
+
+def kv_format(config: ModelConfig, model: Architecture, kernels: Kernels, dtype: str) -> str:
+    """A hash of all that decides what each rank's blocks hold for some tokens."""
+    draft = config.draft and config.draft.checkpoint
+    weights = config.checkpoint, config.load_format, config.quantization, dtype, config.mm_processor_kwargs, draft
+    code = type(kernels).__name__, str(kernels.cache_dtype), model.load and config.max_model_len, _code_version()
+    layouts = [layout.cache_specs() for layout in rank_layouts(model, config.tensor_parallel_size)]
+    return hashlib.sha256(repr((weights, code, layouts)).encode()).hexdigest()[:32]
 
 
 @cache

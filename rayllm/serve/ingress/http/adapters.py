@@ -30,7 +30,8 @@ def adapter_routes(work: ModelRoutes, access: Access) -> list[Route]:
         if (model := registry.open_models.get(work.find(request.model or only, exchange.team).config.name)) is None:
             raise RequestError("That model has no `allowed_lora_path`.", param="model")
         async with one_at_a_time:
-            if exchange.team.models and await asyncio.to_thread(registry.find, request.lora_name):
+            replaced = await asyncio.to_thread(registry.find, request.lora_name)
+            if replaced:
                 await work.resolve(request.lora_name, exchange.team)
             await asyncio.to_thread(registry.load, model, request.lora_name, request.lora_path, request.load_inplace)
         await _succeed(exchange, request.lora_name, "added")

@@ -20,7 +20,7 @@ export function replicas(model) {
   const known = (read) => (row) => (model.supervisor.pid && row.state !== "unresponsive" ? read(row) : "–");
   const worker = (each) => `rank ${each.rank}: pid ${each.pid}`;
   const columns = [
-    ["Replica", "", (row) => code(row.id)],
+    ["Replica", "", (row) => element("span", "", code(row.id), row.role === "prefill" ? " (prefill)" : "")],
     ["State", "", (row) => badge(row.state)],
     ["Processes", "wide", (row) => [`driver: pid ${row.pid} on ${row.node}`, ...row.workers.map((each) => worker(each) + (each.node === row.node ? "" : ` on ${each.node}`))].join("; ")],
     ["Running", "number", known((row) => amount(row.num_requests_running))],

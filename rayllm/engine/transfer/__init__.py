@@ -1,0 +1,1 @@
+"""The drivers' side of moving KV blocks between replicas. Each transfer has a thread at either end."""
