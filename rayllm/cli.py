@@ -46,6 +46,10 @@ _PLANNED = (  # the settings that change a plan
     "enable_prefix_caching",
     "speculative_config",
     "swap_space",
+    "pipeline_parallel_size",
+    "pp_layer_partition",
+    "enable_expert_parallel",
+    "prefill_config",
 )
 _RATES = "from 0.001 to 1000000", lambda rate: 1e-3 <= rate <= 1e6
 _CHECKED = ("device", "dtype", "kernels", "enforce_eager", "disable_custom_all_reduce", "progress_timeout_s")
@@ -153,10 +157,16 @@ def plan(
             raise ConfigError("--gpus needs --gpu, to say which card, such as `--gpu H200`.")
         if gpu and not gpus and "num_replicas" in given:
             gpus, settings["tensor_parallel_size"] = (
-                config.num_replicas * config.tensor_parallel_size,
+                (config.num_replicas + (config.prefill.scaling.first_replicas if config.prefill else 0))
+                * config.world_size,
                 config.tensor_parallel_size,
             )
-        found = plan_cpu(settings, workload) if gpu is None else plan_gpus(settings, workload, find_card(gpu), gpus)
+        may_split = not given.keys() & {"num_replicas", "autoscaling_config"} and config.enable_prefix_caching
+        found = (
+            plan_gpus(settings, workload, find_card(gpu), gpus, may_split)
+            if gpu is not None
+            else plan_cpu(settings, workload)
+        )
         if write:
             chosen = found.settings() | ({"num_replicas": None} if config.autoscaling_config else {})
             kept = {
@@ -172,7 +182,7 @@ def plan(
     else:
         console.print(render(found), width=min(console.width, 80))
     if config.swap_space:
-        total_gib = config.swap_space * found.chosen.config.tensor_parallel_size
+        total_gib = config.swap_space * found.chosen.config.world_size
         console.print(f"\nEach replica also needs {total_gib:g} GiB of host memory for `swap_space`.")
     if write:
         console.print(f"\nWrote {write}. Start it with: rayllm serve {shlex.quote(str(write))}", soft_wrap=True)

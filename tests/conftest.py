@@ -16,6 +16,7 @@ LONGEST = (
     "server",
     "teams/test_service.py",
     "faults/test_ladder.py",
+    "layouts/test_split_service.py",
     "fleet/test_nodes.py",
     "fleet/test_ingress_update.py",
     "faults/test_adapters.py",

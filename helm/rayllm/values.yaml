@@ -35,7 +35,7 @@ cache:
     chown: false  # root gives the volume to the pods' user, for a class that ignores fsGroup. `restricted` forbids it
   volume: {}  # or any volume, such as {persistentVolumeClaim: {claimName: models}}
 
-# The pods of each model. One holds tensor_parallel_size / nnodes ranks.
+# The pods of each model. One holds tensor_parallel_size * pipeline_parallel_size / nnodes ranks.
 workers:
   cpuPerRank: 4  # the pod gets 1 more, for the driver and Ray
   memoryGiBPerRank: 16  # the pod gets 3 more, and each rank's `swap_space`

@@ -86,11 +86,16 @@ class Batcher:
             running = [sequence for sequence in running if sequence.request.id not in self._candidates]
         shared = len(running) < len(self.running) and bool(self._candidates)
         if self.capacity.stages > 1:
-            shared, running = shared or any(map(decodes, running)), microbatch(running, self.capacity.stages)
+            batches = 1 if self._candidates else self.capacity.stages  # between trials, a step is alone in flight
+            shared, running = shared or any(map(decodes, running)), microbatch(running, batches)
         prefilling = self._decode(batch, running, drained)
         if batch.budget and not self.must_drain and (prefilling or (admit and self.waiting)):
             self._passed_over = 0
-            for woken in self.kv.woken, self.prefetches.woken, self.imports.woken:
+            while self.imports.woken:
+                if (sequence := self.imports.woken.pop()) in self.waiting:  # with far less left to compute
+                    self.waiting.discard(sequence)
+                    self.enqueue(sequence)
+            for woken in self.kv.woken, self.prefetches.woken:
                 while woken:
                     self.waiting.resume(woken.pop())
             seconds = self._prefill_budget_s(batch, now, shared)
@@ -183,13 +188,13 @@ class Batcher:
             pass
         elif len(self.rows) <= len(self.imports):
             batch.lacked = "rows"
-        elif not batch.trial and self.imports.wants(sequence):
-            if wanted <= self.kv.free:
-                self.imports.begin(sequence, own)
-            else:
-                batch.lacked = "blocks"
         elif self.kv.still_lacks(sequence, wanted):
             batch.lacked = "blocks"
+        elif not batch.trial and self.imports.wants(sequence):
+            if (needed := self.kv.blocks_needed(sequence, wanted)) is None:
+                batch.lacked = "blocks"
+            else:
+                self.imports.begin(sequence, own - (wanted - needed))
         elif not self.kv.await_prefix(sequence) and self._is_prefetched(sequence, patient=not batch.trial):
             if self.kv.admit(sequence, self.rows[-1], wanted):
                 self.waiting.start(sequence)

@@ -88,6 +88,11 @@ class Scheduler:
     def sequences(self) -> list[Sequence]:
         return [sequence for choices in self.requests.values() for sequence in choices.values()]
 
+    @property
+    def first_pending_step(self) -> int:
+        """All before it are committed."""
+        return self._in_flight[0].step if self._in_flight else self.batcher.kv.blocks.step
+
     def take_outputs(self) -> list[Output]:
         outputs, self._outputs = self._outputs, []
         return outputs
@@ -441,8 +446,7 @@ class Scheduler:
         if not self._dropped_kv and any(readmitted.get(each) == committed.get(each, -1) for each in spans):
             self._dropped_kv = True
             return None
-        kv = self.batcher.kv
-        return retain(kv, committed, self._in_flight[0].step if self._in_flight else kv.blocks.step)
+        return retain(self.batcher.kv, committed, self.first_pending_step)
 
     def _review(self, batch: ScheduledBatch, now: float) -> None:
         for sequence, start, tokens in zip(batch.sequences, batch.starts, batch.counts, strict=True):

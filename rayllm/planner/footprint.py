@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from rayllm.config import ModelConfig
 from rayllm.models.architecture import Architecture
 from rayllm.models.drafters.layouts import Mtp
-from rayllm.models.layout import Layout
+from rayllm.models.layout import Layout, rank_layouts
 from rayllm.models.quant.formats import Quantization
 from rayllm.planner.cards import Card
 from rayllm.protocol.cache import block_bytes
@@ -61,13 +61,23 @@ class Footprint:
 
 def fullest_rank(model: Architecture, ranks: int) -> Layout:
     """Rank 0 has the longest slices, unless ranks share KV heads: then the fewest sharers have most queries."""
-    return max((Layout(model, shard) for shard in model.shards(ranks)), key=Layout.num_parameters)
+    return max(rank_layouts(model, ranks), key=Layout.num_parameters)
 
 
 def on_gpu(config: ModelConfig, model: Architecture, card: Card, precision: Precision) -> Footprint:
-    """Raises the ConfigError that a worker would."""
-    layout, total = fullest_rank(precision.applied(model), config.tensor_parallel_size), card.memory_mib << 20
-    libraries = _CUDA_BYTES + (_NCCL_BYTES if config.tensor_parallel_size > 1 else 0)
+    """That of the stage which affords the fewest blocks. Raises the ConfigError that a worker would."""
+    layouts, width = rank_layouts(precision.applied(model), config.tensor_parallel_size), config.tensor_parallel_size
+    fullest = (
+        max(layouts[first : first + width], key=Layout.num_parameters) for first in range(0, len(layouts), width)
+    )
+    return min(
+        (_of_rank(config, each, card, precision) for each in fullest), key=lambda each: each.cache.pool.num_blocks
+    )
+
+
+def _of_rank(config: ModelConfig, layout: Layout, card: Card, precision: Precision) -> Footprint:
+    model, total = layout.architecture, card.memory_mib << 20
+    libraries = _CUDA_BYTES + (_NCCL_BYTES if config.world_size > 1 else 0)
     room = memory.gpu_room_bytes(config, total - libraries, total)
     weights, activations = (
         layout.weight_bytes(precision.values) + memory.extra_bytes(config, layout, precision.values),
@@ -84,7 +94,7 @@ def on_gpu(config: ModelConfig, model: Architecture, card: Card, precision: Prec
 
 def on_cpu(config: ModelConfig, model: Architecture, precision: Precision) -> Footprint:
     """With all ranks on this machine, as it is now. Raises the ConfigError that a worker would."""
-    layouts = [Layout(precision.applied(model), shard) for shard in model.shards(config.tensor_parallel_size)]
+    layouts = rank_layouts(precision.applied(model), config.tensor_parallel_size)
     free, weights = host.available_memory_bytes(), sum(layout.weight_bytes(precision.values) for layout in layouts)
     weights += sum(memory.extra_bytes(config, layout, 4) for layout in layouts)
     memory.check_room(config, weights, free, len(layouts), on_gpu=False)

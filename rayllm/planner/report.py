@@ -39,8 +39,11 @@ def _sections(plan: Plan) -> Iterator[RenderableType]:
     (parameters, active), workload = plan.parameters(), plan.workload
     size = f"{_count(parameters)} parameters" + (active < parameters) * f", {_count(active)} active"
     yield Text(f"{size}; requests of {workload.input_len:,} tokens in, {workload.output_len:,} out")
-    idle = plan.gpus - config.tensor_parallel_size * config.num_replicas
+    idle = plan.gpus - plan.chosen.gpus
     layout = f"tensor_parallel_size {config.tensor_parallel_size}, num_replicas {config.num_replicas}"
+    layout += (config.pipeline_parallel_size > 1) * f", pipeline_parallel_size {config.pipeline_parallel_size}"
+    layout += config.enable_expert_parallel * ", enable_expert_parallel"
+    layout += bool(prefills := plan.chosen.prefill_replicas) * f", and {prefills} more for prefill"
     yield Text(layout + (f", which leaves {idle} idle" if idle > 0 else ""))
     notices = [Text(notice, "yellow") for notice in memory.cache.notices]
     yield from _section("Memory of each GPU" if plan.card else "Memory", _memory(plan, memory), *notices)
@@ -56,6 +59,8 @@ def _sections(plan: Plan) -> Iterator[RenderableType]:
         f"and {max(0, 1 - prefill - decode):.0%} to reading the weights and starting each step. "
     )
     yield from _section(f"Bottleneck: {name}", Text(shares + advice))
+    if plan.reasons:
+        yield from _section("Why this layout", *map(Text, plan.reasons))
     legend = Text("> this plan    fp8 takes --quantization fp8 or --kv-cache-dtype fp8", "dim")
     yield from _section("Alternatives, each at its sustained rate", _alternatives(plan), legend)
     yield from _section("Assumptions", _assumptions(plan, plan.card))
@@ -126,7 +131,9 @@ def _alternatives(plan: Plan) -> Table:
         table.add_row(
             ">" if chosen else "",
             _precision(option.precision),
-            f"{config.tensor_parallel_size} x {config.num_replicas}",
+            f"{config.tensor_parallel_size} x "
+            + bool(option.prefill_replicas) * f"{option.prefill_replicas}p+"
+            + str(config.num_replicas),
             *cells,
             style="bold" if chosen else "" if option.forecast else "dim",
         )
@@ -155,6 +162,10 @@ def _assumptions(plan: Plan, card: cards.Card) -> Table:
         cache,
     ):
         table.add_row("-", line)
+    if config.nnodes > 1 or config.prefill_config:
+        table.add_row(
+            "-", "Hidden states and KV blocks pass between hosts while other work goes on, and so cost nothing."
+        )
     if plan.chosen.forecast and plan.chosen.forecast.alone.speculation_speedup:
         rate = f"{plan.workload.acceptance_rate:.0%}"
         table.add_row("-", f"{rate} of draft tokens are accepted (--acceptance-rate). The rates do not count on any.")

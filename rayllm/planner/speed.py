@@ -26,7 +26,11 @@ def estimate(
     capacity: Capacity,
     speculation: SpeculationLimits | None = None,
 ) -> Forecast:
-    """Tokens are taken to choose their experts independently and evenly, and a step reads only those chosen."""
+    """Tokens are taken to choose their experts independently and evenly, and a step reads only those chosen.
+
+    A pipeline's fullest stage sets its pace. The sequences go in one batch for each stage, so that stage reads its
+    weights so many times for each token of a sequence.
+    """
     layout = fullest_rank(precision.applied(model), ranks)
     read_s: defaultdict[float, float] = defaultdict(float)  # by the chance that a token passes an expert over
     for each in layout.weights():
@@ -34,17 +38,19 @@ def estimate(
         read_s[1 - each.spec.active / each.spec.copies] += size / (card.memory_bytes_per_s * cards.MEMORY_EFFICIENCY)
 
     def unread_s(tokens: float) -> float:
-        return sum(seconds * math.pow(chance, tokens) for chance, seconds in read_s.items())
+        each = max(1.0, tokens / capacity.stages) if capacity.stages > 1 else tokens
+        return capacity.stages * sum(seconds * math.pow(chance, each) for chance, seconds in read_s.items())
 
     def head_bytes(own: Layout) -> int:
         head = own.outer.get("embedding" if own.architecture.tied else "head")
-        return own.size_bytes(head, precision.values) if head else head_bytes(layout)
+        return own.size_bytes(head, precision.values) if head else head_bytes(layout) if own.last else 0
 
     rates, draft_rates = _rates(layout, head_bytes(layout), card, precision, workload), Rates()
     if drafter := layout.drafter:
         draft_rates = _rates(drafter, head_bytes(drafter), card, precision, workload)
         if drafter.architecture.draft_head:  # which computes every step's tokens
             rates = Rates(*map(add, rates, _rates(drafter, 0, card, precision, workload)))
+    rates = rates._replace(step=rates.step * capacity.stages)
     found = forecast(workload, capacity, rates, unread_s)
     if speculation is None:
         return found

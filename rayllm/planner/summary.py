@@ -18,7 +18,8 @@ def as_json(plan: Plan) -> str:
         "active_parameters": active,
         "gpu": plan.card and plan.card.name,
         "gpus": plan.gpus,
-        "workload": asdict(plan.workload),
+        "workload": {name: value for name, value in asdict(plan.workload).items() if name != "prefilled"},
+        "reasons": list(plan.reasons),
         "settings": plan.settings(),
         **_option(plan.chosen, plan.workload),
         "alternatives": [_option(option, plan.workload) for option in plan.options if option is not plan.chosen],
@@ -30,7 +31,10 @@ def _option(option: Option, workload: Workload) -> dict[str, object]:
     config = option.config
     return {
         "tensor_parallel_size": config.tensor_parallel_size,
+        "pipeline_parallel_size": config.pipeline_parallel_size,
+        "enable_expert_parallel": config.enable_expert_parallel,
         "num_replicas": config.num_replicas,
+        "num_prefill_replicas": option.prefill_replicas,
         "weight_format": option.precision.weight_format,
         "kv_cache_format": option.precision.cache_format,
         "problem": option.problem or None,
@@ -48,7 +52,7 @@ def _memory(option: Option, memory: Footprint, workload: Workload) -> dict[str, 
         "kv_cache_bytes": memory.cache_bytes,
         "kv_cache_tokens": memory.cache.pool.tokens,
         "request_bytes": memory.cache.pool.blocks_for(workload.length) * memory.block_bytes,
-        "swap_bytes": swap_bytes(option.config) * option.config.tensor_parallel_size,
+        "swap_bytes": swap_bytes(option.config) * option.config.world_size,
         "max_model_len": memory.cache.max_model_len,
     }
 

@@ -28,6 +28,7 @@ class Workload:
     shared_prefix: float = 0.0  # the share of a prompt with which every prompt begins
     request_rate: float | None = None  # the target, in requests a second
     acceptance_rate: float = 0.7  # of a draft token, if those before it are accepted
+    prefilled: bool = False  # by other replicas, which leave it only a prompt's last token
 
     @property
     def length(self) -> int:
@@ -74,12 +75,15 @@ def forecast(
 ) -> Forecast:
     """`rates` are for a step that reads every expert, and a step of some tokens is `unread_s` shorter."""
     prompt, decodes = workload.input_len, workload.output_len - 1  # the first token comes from the prefill
-    fresh, chunk = prompt - workload.cached_len, capacity.max_num_batched_tokens
+    fresh, chunk = 1 if workload.prefilled else prompt - workload.cached_len, capacity.max_num_batched_tokens
     held, chunks = workload.room(capacity.pool, chunk), math.ceil(fresh / chunk)
     rows = min(held, capacity.max_num_seqs)  # requests are alike, so rows can stand for the KV cache too
     prefill_s, token_s = rates.prefill_s(prompt - fresh, fresh), rates.decode_s(1, prompt + decodes / 2) - rates.step
     lone_s = rates.step - unread_s(1) + token_s
     alone = Service(0.0, 1, prefill_s + chunks * (rates.step - unread_s(fresh / chunks)), lone_s)
+    alone = replace(
+        alone, first_token_s=alone.first_token_s + (capacity.stages - 1) * prefill_s / chunks
+    )  # the last chunk's way
 
     def simulate(rate: float, count: int, step_s: float) -> tuple[Service, Simulator]:
         """Leaves out the requests that fill the batch and drain it. The first are cut short, to stagger the ends."""

@@ -46,6 +46,7 @@ class KVRead:
     ours: tuple[int, ...]
     collective: bool
     swap_out: tuple[tuple[int, int], ...] = ()  # of what `ours` held, as in a step
+    swap_in: tuple[tuple[int, int], ...] = ()  # any that were due in the next step
 
 
 @dataclass(frozen=True, slots=True)

@@ -138,10 +138,10 @@ class ModelRunner:
         return output.wait
 
     @torch.inference_mode()
-    def vacate(self, blocks: Sequence[int], swap_out: Copies) -> None:
+    def vacate(self, blocks: Sequence[int], swap_out: Copies, swap_in: Copies) -> None:
         """Make these blocks ready for something other than a step to write."""
-        self._memory.prepare(max(blocks) + 1)
-        self._host_blocks.swap(swap_out, ())
+        self._memory.prepare(max(blocks, default=0) + 1)
+        self._host_blocks.swap(swap_out, swap_in)
 
     def close(self) -> None:
         """NCCL cannot end a communicator while a graph that uses it lives, so this must precede leaving the group."""

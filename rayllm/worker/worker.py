@@ -37,7 +37,7 @@ from rayllm.protocol.step import ModelRunnerOutput, Prefetch, Prefetched, Ready,
 from rayllm.protocol.transfer import KVRead, KVReadDone
 from rayllm.worker import host, memory
 from rayllm.worker.connectors.blocks import STAGED_BYTES
-from rayllm.worker.connectors.transfers import THREADS, Transfers
+from rayllm.worker.connectors.transfers import PASSAGE_BYTES, Transfers
 from rayllm.worker.extras import Extras
 from rayllm.worker.kept.manifest import Settled, kv_format
 from rayllm.worker.kept.memory import ModelMemory, open_memory
@@ -127,7 +127,7 @@ class Worker:
         assert self._runner is not None
         assert self._transfers is not None
         self._transfers.enter(order.epoch)
-        self._runner.vacate(order.ours, order.swap_out)
+        self._runner.vacate(order.ours, order.swap_out, order.swap_in)
         self._transfers.read(order, report)
 
     def close(self) -> None:
@@ -376,8 +376,7 @@ class Worker:
         host.release_memory(collect=True)
         torch.cuda.empty_cache()
         rounding = _SEGMENT_BYTES * block_pages(self._layouts[self._peers.rank].cache_specs())
-        copiers = bool(self._config.swap_space) + 2 * THREADS * self._listens
-        return room - rounding - copiers * 2 * STAGED_BYTES
+        return room - rounding - 2 * STAGED_BYTES * bool(self._config.swap_space) - PASSAGE_BYTES * self._listens
 
     def _drop_runner(self) -> None:
         runner, self._runner = self._runner, None

@@ -12,7 +12,7 @@ from tests.support.faults import slow_steps
 from tests.support.fleet import deploy, model_status, ready_replicas, settled
 from tests.support.nodes import HEAD, OTHER, Network, Node
 from tests.support.server import wait_for
-from tests.support.streams import Streams
+from tests.support.streams import REQUESTS, Streams
 
 pytestmark = [
     pytest.mark.slow,
@@ -107,3 +107,19 @@ def test_with_a_replica_on_each_node_neither_a_cut_link_nor_a_dead_node_loses_a_
         print(f"longest pause after the kill: {streams.longest_pause_s:.1f} s")
         wait_for(lambda: resumed() > after_cut)
         assert Streams(head).outcomes() == expected
+
+
+@pytest.mark.exhaustive
+def test_a_pipeline_has_a_stage_on_each_node_and_any_one_rank_can_die(network, model):
+    with Node(network, HEAD) as head, Node(network, OTHER) as other:
+        start(head, model | {"pipeline_parallel_size": 2, "tensor_parallel_size": 2, "nnodes": 2})
+        nodes = [worker["node"] for worker in head.replicas()[0]["workers"]]
+        assert nodes in ([HEAD, HEAD, OTHER, OTHER], [OTHER, OTHER, HEAD, HEAD])
+        expected = Streams(head, REQUESTS * 8).outcomes()
+        for rank in range(4):
+            with slow_steps(head, other):
+                streams = Streams(head, REQUESTS * 8).under_way()
+                os.kill(head.replicas()[0]["workers"][rank]["pid"], signal.SIGKILL)
+            assert streams.outcomes() == expected
+            assert head.restarts() == rank + 1
+        head.wait_idle()

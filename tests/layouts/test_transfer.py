@@ -8,11 +8,14 @@ from dataclasses import replace
 import pytest
 
 from rayllm.config import ModelConfig
+from rayllm.core.kv.pool import BlockIndex, BlockPool
 from rayllm.engine.executor import Executor, _Thread
 from rayllm.engine.local import LocalEngine
 from rayllm.errors import Reason
 from rayllm.protocol.channel import Address
-from rayllm.protocol.request import Choice, KVSource, Request, Sampling
+from rayllm.protocol.health import State
+from rayllm.protocol.request import Choice, KVSource, Limits, Request, Sampling
+from rayllm.serve.replica.succession import can_take_over
 from rayllm.worker.connectors import remote
 from rayllm.worker.loop import preload, run_worker
 from tests.support.conformance import all_cases
@@ -181,3 +184,23 @@ def test_requests_that_end_in_mid_transfer_leave_nothing_behind(start):
             decoder.abort(request.id)
     assert tokens(run(decoder, requests("last", kv_source=source))) == tokens(run(decoder, requests("alone")))
     assert_no_block_is_held(prefill, decoder)
+
+
+def test_a_block_that_is_still_on_its_way_from_host_memory_is_not_offered():
+    pool = BlockPool(1, 2, BlockIndex())
+    for key in b"old", b"new":
+        pool.cache(block := pool.allocate(), key)
+        pool.release(block)
+        pool.end_step()
+    pool.acquire([b"old"])
+    assert [pool.on_device([b"old"], step) for step in (pool.step, pool.step + 1)] == [[], [b"old"]]
+
+
+def test_streams_move_early_only_if_every_ready_replica_could_go_on_with_them(start):
+    own = replace(start().status(), kv_cache_usage=0.5)
+    idle = replace(own, kv_cache_usage=0.0)
+    assert can_take_over([idle, replace(own, state=State.DRAINING, kv_format="another")], own)
+    for changes in {"kv_format": "another"}, {"limits": Limits(64, 203)}, {"kv_address": None}:
+        assert not can_take_over([idle, replace(idle, **changes)], own)
+    for changes in {"kv_cache_usage": 0.6}, {"waiting": 1}, {"state": State.DRAINING}:
+        assert not can_take_over([replace(idle, **changes)], own)

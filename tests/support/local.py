@@ -31,10 +31,10 @@ def stream(engine, prompts, max_tokens, sampling, timeout_s=400, **fields):
             yield int(output.request_id), output
 
 
-def generate(engine, prompts, max_tokens, sampling):
+def generate(engine, prompts, max_tokens, sampling, **fields):
     """Each prompt's tokens and logprobs."""
     results = [([], []) for _ in prompts]
-    for index, output in stream(engine, prompts, max_tokens, sampling):
+    for index, output in stream(engine, prompts, max_tokens, sampling, **fields):
         results[index][0].extend(output.tokens)
         results[index][1].extend(score.logprob for score in output.logprobs)
     return results

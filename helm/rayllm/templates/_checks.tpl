@@ -20,7 +20,11 @@
   {{- if .label_selector }}
     {{- fail (printf "The chart sets `label_selector` for %s. Choose its nodes with `workers.nodeSelector`." .model) }}
   {{- end }}
-  {{- if mod (.tensor_parallel_size | default 1) (.nnodes | default 1) }}
+  {{- if gt (int .pipeline_parallel_size) 1 }}
+    {{- if mod .pipeline_parallel_size (.nnodes | default 1) }}
+      {{- fail (printf "`nnodes` must divide `pipeline_parallel_size`, and for %s it does not." .model) }}
+    {{- end }}
+  {{- else if mod (.tensor_parallel_size | default 1) (.nnodes | default 1) }}
     {{- fail (printf "`nnodes` must divide `tensor_parallel_size`, and for %s it does not." .model) }}
   {{- end }}
   {{- if and .num_replicas .autoscaling_config }}

@@ -28,7 +28,11 @@ follow from the model's replicas: Serve asks for the pods that it needs.
   {{- $groups = append $groups (merge $frontend $counts .Values.frontend) }}
 {{- end }}
 {{- range .Values.models }}
-  {{- $groups = append $groups (include "rayllm.modelGroup" (list $ .) | fromYaml) }}
+  {{- $groups = append $groups (include "rayllm.modelGroup" (list $ . (include "rayllm.group" .)) | fromYaml) }}
+  {{- if .prefill_config }}
+    {{- $prefill := merge (pick .prefill_config "num_replicas" "autoscaling_config") (omit . "num_replicas" "autoscaling_config") }}
+    {{- $groups = append $groups (include "rayllm.modelGroup" (list $ $prefill (include "rayllm.prefillGroup" .)) | fromYaml) }}
+  {{- end }}
 {{- end }}
 {{- toYaml $groups }}
 {{- end }}
@@ -45,7 +49,7 @@ follow from the model's replicas: Serve asks for the pods that it needs.
 {{- range $key, $value := $model.workers }}
   {{- $_ := set $group $key $value }}
 {{- end }}
-{{- $_ := set $group "name" (include "rayllm.group" $model) }}
+{{- $_ := set $group "name" (index . 2) }}
 {{- /* On SIGTERM, Serve starts a replacement, and only then drains the old replica. */}}
 {{- $_ := set $group "drainSeconds" (add $group.loadSeconds (include "rayllm.streamSeconds" $root)) }}
 
@@ -59,7 +63,7 @@ follow from the model's replicas: Serve asks for the pods that it needs.
 {{- end }}
 {{- $_ := set $group "fewest" (mul $fewest $nodes) }}
 
-{{- $ranks := div ($model.tensor_parallel_size | default 1) $nodes }}
+{{- $ranks := div (mul ($model.tensor_parallel_size | default 1) ($model.pipeline_parallel_size | default 1)) $nodes }}
 {{- $cpu := addf 1 (mulf $ranks $group.cpuPerRank) | ceil | int }}
 {{- $gib := addf 3 (mulf $ranks (addf $group.memoryGiBPerRank ($model.swap_space | default 0))) | ceil | int }}
 {{- $requests := dict "cpu" $cpu "memory" (printf "%dGi" $gib) }}

@@ -24,3 +24,8 @@ helm.sh/chart: {{ printf "%s-%s" .Chart.Name .Chart.Version | replace "+" "_" }}
 {{- $name := .served_model_name | default .model | base | lower -}}
 {{ printf "model-%s" (regexReplaceAll "[^a-z0-9]+" $name "-") | trunc 50 | trimAll "-" }}
 {{- end }}
+
+{{/* Likewise, of its prefill replicas' group. */}}
+{{- define "rayllm.prefillGroup" -}}
+prefill-{{ include "rayllm.group" . | trimPrefix "model-" }}
+{{- end }}

@@ -6,6 +6,10 @@
   {{- /* `auto` would mean cpu, because the head builds the application before any GPU pod has joined. */}}
   {{- $_ := set $model "device" (.device | default "cuda") }}
   {{- $_ := set $model "label_selector" (dict "rayllm/group" (include "rayllm.group" .)) }}
+  {{- if .prefill_config }}
+    {{- $selector := dict "label_selector" (dict "rayllm/group" (include "rayllm.prefillGroup" .)) }}
+    {{- $_ := set $model "prefill_config" (merge $selector .prefill_config) }}
+  {{- end }}
   {{- $models = append $models $model }}
 {{- end }}
 {{- $args := merge (dict "models" $models) .Values.settings }}

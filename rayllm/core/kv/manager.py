@@ -57,19 +57,23 @@ class KVCacheManager:
         last = self._last_refused
         return last is not None and last[0] is sequence and wanted - last[1] > self.free
 
+    def blocks_needed(self, sequence: Sequence, wanted: int, hit: int | None = None) -> int | None:
+        """`wanted`, less those that it can share. None if so many are not free."""
+        hit = self._longest_hit(sequence) if hit is None else hit
+        # A shared block saves it a free one only if it stays in the window to the end.
+        shared = self.blocks.count_held(_keys(sequence.block_hashes, self.first_visible(sequence.expected_len), hit))
+        self._last_refused = (sequence, shared) if wanted - shared > self.free else None
+        return None if self._last_refused else wanted - shared
+
     def admit(self, sequence: Sequence, row: int, wanted: int) -> bool:
         """If `wanted` blocks are free or can be shared, give it its cached ones and those for its next token.
 
         A group without a window gets blocks for all its tokens at once.
         """
-        hit = self._longest_hit(sequence)
-        computed, hashes = hit * self.block_size, sequence.block_hashes
-        firsts, lasting = self.first_visible(computed), self.first_visible(sequence.expected_len)
-        # A shared block saves it a free one only if it stays in the window to the end.
-        self._last_refused = sequence, self.blocks.count_held(_keys(hashes, lasting, hit))
-        if self.still_lacks(sequence, wanted):
+        if self.blocks_needed(sequence, wanted, hit := self._longest_hit(sequence)) is None:
             return False
-        self._last_refused = None
+        computed, hashes = hit * self.block_size, sequence.block_hashes
+        firsts = self.first_visible(computed)
         keys = _keys(hashes, firsts, hit)
         sequence.shared_blocks = hit if self.blocks.count_held(keys[-1:]) else 0
         self._fetched_blocks += self.blocks.count_swapped(keys)

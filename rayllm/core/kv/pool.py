@@ -47,8 +47,9 @@ class BlockPool:
     def count_swapped(self, keys: list[bytes]) -> int:
         return sum(key not in self._block_of for key in keys)
 
-    def on_device(self, keys: list[bytes]) -> list[bytes]:
-        return [key for key in keys if key in self._block_of]
+    def on_device(self, keys: list[bytes], before_step: int) -> list[bytes]:
+        """A block that this step or a later one fetches from host memory has its key, but not yet its values."""
+        return [key for key in keys if key in self._block_of and self._allocated_in[self._block_of[key]] < before_step]
 
     def take(self, keys: list[bytes]) -> list[int]:
         """Hold these blocks to write in them, so that they are cached no longer. None, unless all can be had."""

@@ -78,17 +78,20 @@ class Imports:
 
     def read(self, job: Import, offer: Offer, epoch: int, number: int) -> KVRead | None:
         """None if there is no room, or no longer any use."""
-        pool = self._kv.blocks
-        if job.ended or job.sequence.ended or len(offer.keys) > pool.free:
+        pool, sequence = self._kv.blocks, job.sequence
+        wanted = {key: block for key, block in zip(offer.keys, offer.blocks, strict=True) if key not in pool}
+        if job.ended or sequence.ended or len(wanted) > pool.free:
             return None
-        job.arriving = [(key, pool.allocate()) for key in offer.keys]
+        # So that making room for a block does not evict those before it.
+        pool.touch(self._kv.lasting_keys(sequence, 0, len(sequence.tokens))[::-1])
+        job.arriving = [(key, pool.allocate()) for key in wanted]
         self._reserve(job, -len(job.arriving))
-        ours, (swap_out, _) = tuple(block for _, block in job.arriving), pool.swap.take_copies()
-        return KVRead(epoch, number, offer.workers, offer.blocks, ours, job.source.collective, swap_out)
+        blocks = tuple(wanted.values()), tuple(block for _, block in job.arriving)
+        return KVRead(epoch, number, offer.workers, *blocks, job.source.collective, *pool.swap.take_copies())
 
     def settle(self, job: Import, arrived: bool) -> None:
         """No worker writes its blocks any more."""
-        for key, block in job.arriving:
+        for key, block in reversed(job.arriving):
             if arrived:
                 self._kv.blocks.cache(block, key)
             self._kv.blocks.release(block)
@@ -130,7 +133,7 @@ class Export:
         """Any thread may ask."""
         return not self._computing or self._computing.ended or self._computing.cached_blocks > self._position
 
-    def offer(self) -> Offer:
+    def offer(self, first_pending_step: int) -> Offer:
         """Blocks go as the prompt is computed, except those that matter only at its end: a window's, or a state's."""
         self.release()
         if self._computing and not self._computing.ended:
@@ -145,7 +148,7 @@ class Export:
             if not self._rest:
                 return Offer(last=True)
             keys, self._rest = self._rest[:MAX_OFFERED_BLOCKS], self._rest[MAX_OFFERED_BLOCKS:]
-        keys = self.kv.blocks.on_device(keys)
+        keys = self.kv.blocks.on_device(keys, first_pending_step)
         self._offered.update(keys)
         self._held = self.kv.blocks.acquire(keys)
         return Offer(tuple(keys), tuple(self._held))

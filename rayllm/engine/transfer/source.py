@@ -92,7 +92,7 @@ class Source:
         _, workers = self._ready()
         if export.kv is not self._loop.scheduler.batcher.kv:
             raise ConnectionError("the engine restarted")
-        return replace(export.offer(), workers=workers)
+        return replace(export.offer(self._loop.scheduler.first_pending_step), workers=workers)
 
     def _end(self, request_id: str, exports: list[Export]) -> None:
         self._loop.scheduler.abort(request_id)

@@ -105,7 +105,7 @@ def read_architecture(config: ModelConfig, values: Mapping[str, Any] | None = No
             f"`max_model_len` is {config.max_model_len}, but {config.model!r} has only {architecture.max_positions} "
             f"positions. Set it to at most {architecture.max_positions}, or leave it out."
         )
-    architecture = _with_whole_experts(architecture) if config.enable_expert_parallel else architecture
+    architecture = with_whole_experts(architecture) if config.enable_expert_parallel else architecture
     whole = Layout(architecture, architecture.shards(1)[0])
     most_ranks = min(whole.num_heads, architecture.vocab_size, *(mlp.max_ranks for mlp in whole.mlps))
     experts = (each.spec.copies for each in whole.weights() if each.spec.copies > 1)
@@ -123,8 +123,8 @@ def read_architecture(config: ModelConfig, values: Mapping[str, Any] | None = No
     return with_drafter(config, with_stages(config, architecture), read_architecture)
 
 
-def _with_whole_experts(model: Architecture) -> Architecture:
-    return model if model.load else replace(model, whole_experts=True, mtp=model.mtp and _with_whole_experts(model.mtp))
+def with_whole_experts(model: Architecture) -> Architecture:
+    return model if model.load else replace(model, whole_experts=True, mtp=model.mtp and with_whole_experts(model.mtp))
 
 
 def _check_features(config: ModelConfig, model: Architecture) -> None:

@@ -28,6 +28,7 @@ from rayllm.serve.control.serve_status import any_ingress
 from rayllm.serve.garbage import YOUNG_IN_DRIVER, keep_collecting
 from rayllm.serve.lifecycle import log_through_serve, repeat, wait_for_drain, wait_until
 from rayllm.serve.replica.ray_executor import RayExecutor
+from rayllm.serve.replica.succession import can_take_over
 from rayllm.serve.replica.token_sender import TokenSender
 from rayllm.serve.rpc import ask
 from rayllm.serve.token_stream import PING_S
@@ -61,7 +62,9 @@ class ModelReplica:
         self._command_begun = self._command_done = ""
         self._given_up: str | None = None  # why, if its first start has failed for good
         self._executor = RayExecutor(config, self._id)
-        self._engine = Engine(config, self._executor, self._deliver, self._notify, self._id, self._node, transfers=True)
+        self._engine = Engine(
+            config, self._executor, self._deliver, self._notify, self._id, self._node, config.enable_prefix_caching
+        )
         self._sender = TokenSender(self._id, self._engine.abort)
         self._tasks = [repeat(self._heartbeat, 0), repeat(self._ping, PING_S)]
         while (status := self._status()).state is State.LOADING:  # noqa: ASYNC110
@@ -232,20 +235,14 @@ class ModelReplica:
         deadline = time.monotonic() + (
             self._shutdown_timeout_s if ordered else min(self._shutdown_timeout_s, _SIGTERM_S)
         )
-        while (left_s := deadline - time.monotonic()) > 0 and not await self._has_successor():  # noqa: ASYNC110
-            await asyncio.sleep(min(left_s, _HEARTBEAT_S))
+        # Twice in a row, because replicas that are stopped together each see the others as ready at first.
+        seen = 0
+        while self._sender.deliveries and seen < 2 and (left_s := deadline - time.monotonic()) > 0:
+            await asyncio.sleep(min(left_s, 2 * _HEARTBEAT_S))
+            view = await ask(self._supervisor.view.remote(), timeout_s=1)
+            others = [each.engine for each in (view.replicas if view else ()) if not each.prefills]
+            seen = seen + 1 if can_take_over(others, self._engine.status()) else 0
         await self._hand_over()
-
-    async def _has_successor(self) -> bool:
-        """Whether streams could move with their KV blocks. Otherwise they are better off finishing here."""
-        view, own = await ask(self._supervisor.view.remote(), timeout_s=1), self._engine.status()
-        others = (
-            each.engine for each in (view.replicas if view else ()) if each.replica != self._id and not each.prefills
-        )
-        return any(
-            each.state is State.READY and each.kv_format == own.kv_format and each.prefix_cache_tokens
-            for each in others
-        )
 
     async def _hand_over(self) -> None:
         if not (deliveries := self._sender.deliveries):

@@ -28,7 +28,8 @@ class KVConnector(Protocol):
 
 
 class DeviceBlocks:
-    def __init__(self, pages: list[Tensor]) -> None:
+    def __init__(self, pages: list[Tensor], staged_bytes: int | None = None) -> None:
+        self.pages, self._staged_bytes = pages, staged_bytes or STAGED_BYTES
         # Words are moved eight times as fast as bytes, and no value's type can change them.
         self._parts = [part.view(torch.int64) for part in pages]
         self.device, self.count = self._parts[0].device, len(self._parts[0])
@@ -44,7 +45,7 @@ class DeviceBlocks:
             self.write(index, self.stage(index, connector))
 
     def passes(self, blocks: Sequence[int]) -> Iterator[Tensor]:
-        size = max(1, STAGED_BYTES // self.block_bytes)
+        size = max(1, self._staged_bytes // self.block_bytes)
         for start in range(0, len(blocks), size):
             yield upload(self.device, np.array(blocks[start : start + size], np.int64))[0]
 

@@ -33,17 +33,15 @@ class SocketConnector:
 
 @dataclass(frozen=True, slots=True)
 class CollectiveConnector:
-    """With NCCL, blocks go from GPU to GPU. Each call waits for the device, so a dead peer is an error here."""
+    """With NCCL, blocks go from GPU to GPU."""
 
     link: Link
 
     def save(self, staged: Tensor) -> None:
         self.link.send(staged)
-        finish(staged.device)
 
     def load(self, staged: Tensor) -> None:
         self.link.receive(staged)
-        finish(staged.device)
 
     def close(self) -> None:
         self.link.close()

@@ -1,4 +1,4 @@
-"""A worker's side of moving KV blocks. Threads do it beside the steps, each on a stream of its own.
+"""A worker's side of moving KV blocks. Threads do it beside the steps, on streams of their own.
 
 The drivers hold the blocks at both ends meanwhile, so no step changes what is sent, or uses what is received.
 """
@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from time import monotonic
 
 import torch
 
@@ -21,8 +22,10 @@ from rayllm.protocol.transfer import OFFER_S, SILENT_S, KVRead, KVReadDone, Next
 from rayllm.worker.connectors.blocks import DeviceBlocks
 from rayllm.worker.connectors.remote import CollectiveConnector, SocketConnector, finish
 
-THREADS = 2  # that receive, and as many that send, which bounds the memory in passage
-_IDLE_KEPT = 16  # connections
+_THREADS = 2  # that receive, and as many that send
+_STAGED_BYTES = 8 << 20
+PASSAGE_BYTES = 2 * _THREADS * 2 * _STAGED_BYTES  # the most of the device's memory that transfers take
+_IDLE_KEPT = 8  # connections
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,13 +40,15 @@ class _Connection:
 
 class Transfers:
     def __init__(self, blocks: DeviceBlocks, peers: Peers) -> None:
-        self._blocks, self._rank, self._host = blocks, peers.rank, peers.host
+        self._blocks, self._rank, self._host = DeviceBlocks(blocks.pages, _STAGED_BYTES), peers.rank, peers.host
         self._gpu = str(torch.cuda.get_device_properties(blocks.device).uuid) if blocks.device.type == "cuda" else ""
-        self._readers = ThreadPoolExecutor(THREADS, "rayllm-kv-read")
-        self._senders = threading.Semaphore(THREADS)
+        self._readers = ThreadPoolExecutor(_THREADS, "rayllm-kv-read")
+        self._senders = threading.Semaphore(_THREADS)
         self._idle: list[tuple[tuple[Address, bool], _Connection]] = []
         self._lock = threading.Lock()  # over the idle connections, and over each write to the cache
         self._epoch = 0
+        self._failed_at: dict[Address, float] = {}
+        self._reading, self._sending = (torch.cuda.Stream(blocks.device) if self._gpu else None for _ in range(2))
         self._listener = Listener(peers.host, self._serve, "rayllm-kv-send")
         self.address = self._listener.address
 
@@ -55,16 +60,20 @@ class Transfers:
 
     def read(self, order: KVRead, report: Callable[[KVReadDone], None]) -> None:
         """Returns at once. It writes only after all that has been queued on the device."""
-        queued = DeviceEvent(self._blocks.device)
+        queued, ordered_at, source = DeviceEvent(self._blocks.device), monotonic(), order.workers[self._rank]
 
         def run() -> None:
             problem = ""
             try:
-                with self._beside_steps():
+                if self._failed_at.get(source, 0.0) > ordered_at:  # or each read in the queue would wait out a timeout
+                    raise ConnectionError("an earlier read from that worker has failed")
+                with self._beside_steps(self._reading):
                     queued.seconds_since(queued)
                     self._read(order)
             except Exception as error:
                 problem = f"{type(error).__name__}: {error}"
+                if self._failed_at.get(source, 0.0) <= ordered_at:
+                    self._failed_at = {source: monotonic()}
             with suppress(OSError):  # the worker's own thread will find that the driver has gone
                 report(KVReadDone(order.epoch, order.number, problem))
 
@@ -116,7 +125,11 @@ class Transfers:
 
     def _serve(self, connection: socket.socket) -> None:
         channel: Channel[Read | Next, Sending] = Channel(connection, Read | Next, self.address.secret)
-        with closing(channel), suppress(OSError, RuntimeError), self._beside_steps():  # the receiver reports a failure
+        with (
+            closing(channel),
+            suppress(OSError, RuntimeError),
+            self._beside_steps(self._sending),
+        ):  # the receiver reports a failure
             connection.settimeout(SILENT_S)
             if not isinstance(request := channel.receive(), Read):
                 return
@@ -135,12 +148,11 @@ class Transfers:
 
     def _collective(self, peers: Peers) -> CollectiveConnector:
         prefer_loopback(peers)
-        return CollectiveConnector(Link(peers, nccl=bool(self._gpu), timeout_s=SILENT_S))
+        return CollectiveConnector(Link(peers, nccl=bool(self._gpu), timeout_s=OFFER_S / 2, survives=True))
 
     @contextmanager
-    def _beside_steps(self) -> Iterator[None]:
-        device = self._blocks.device
-        if self._gpu:
-            torch.cuda.set_device(device)
-        with torch.inference_mode(), torch.cuda.stream(torch.cuda.Stream(device)) if self._gpu else nullcontext():
+    def _beside_steps(self, stream: torch.cuda.Stream | None) -> Iterator[None]:
+        if stream:
+            torch.cuda.set_device(self._blocks.device)
+        with torch.inference_mode(), torch.cuda.stream(stream) if stream else nullcontext():
             yield

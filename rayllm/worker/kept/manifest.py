@@ -91,12 +91,13 @@ def identify(config: ModelConfig, rank: int, device: torch.device) -> bytes:
 
 
 def kv_format(config: ModelConfig, model: Architecture, kernels: Kernels, dtype: str) -> str:
-    """A hash of all that decides what each rank's blocks hold for some tokens."""
+    """A hash of all that decides what each rank's blocks hold for some tokens, and which requests it can serve."""
     draft = config.draft and config.draft.checkpoint
     weights = config.checkpoint, config.load_format, config.quantization, dtype, config.mm_processor_kwargs, draft
     code = type(kernels).__name__, str(kernels.cache_dtype), model.load and config.max_model_len, _code_version()
+    features = config.enable_lora and config.max_lora_rank, model.vision is not None
     layouts = [layout.cache_specs() for layout in rank_layouts(model, config.tensor_parallel_size)]
-    return hashlib.sha256(repr((weights, code, layouts)).encode()).hexdigest()[:32]
+    return hashlib.sha256(repr((weights, code, layouts, features)).encode()).hexdigest()[:32]
 
 
 @cache

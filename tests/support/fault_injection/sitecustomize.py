@@ -74,6 +74,9 @@ def detokenizer(module):
 
 
 def worker(module):
+    if "WORKERS_HAVE_ONE_CORE" in os.environ:
+        module.host.usable_cores = lambda: 1
+
     @before(module.Worker, "load")
     def _(self, *_):
         if (Path.home() / "broken").exists():

@@ -4,12 +4,27 @@ from itertools import zip_longest
 
 
 def unmatched_collectives(replica):
-    first, *others = replica.ranks
-    for index, rank in enumerate(others, 1):
-        for (when, ours), (_, theirs) in zip(_traces(first), _traces(rank), strict=True):
+    width = _width(replica)
+    for index, rank in enumerate(replica.ranks):
+        for (when, ours), (_, theirs) in zip(_traces(replica.ranks[index - index % width]), _traces(rank), strict=True):
             if ours.collectives != theirs.collectives:
                 pair = next(pair for pair in zip_longest(ours.collectives, theirs.collectives) if pair[0] != pair[1])
                 yield f"In {when}, rank 0 issued {pair[0]} where rank {index} issued {pair[1]}."
+
+
+def unmatched_transfers(replica):
+    for index, (sender, receiver) in enumerate(zip(replica.ranks, replica.ranks[_width(replica) :], strict=False)):
+        for (when, ours), (_, theirs) in zip(_traces(sender), _traces(receiver), strict=True):
+            sent, received = (
+                [rest for own, *rest in each.transfers if own == kind]
+                for each, kind in ((ours, "send"), (theirs, "recv"))
+            )
+            if sent != received or not sent:
+                yield f"In {when}, rank {index} sent {sent}, but the next stage received {received}."
+
+
+def _width(replica):
+    return len(replica.ranks) // replica.config.pipeline_parallel_size
 
 
 def late_compilations(replica):
@@ -37,7 +52,7 @@ def excess_memory(replica):
                 yield f"In step {step}, rank {index} took {excess / 2**20:.2f} MiB more than the profile measured."
 
 
-CHECKS = unmatched_collectives, late_compilations, illegal_grids, excess_memory
+CHECKS = unmatched_collectives, unmatched_transfers, late_compilations, illegal_grids, excess_memory
 
 
 def _traces(rank):

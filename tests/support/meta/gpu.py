@@ -9,7 +9,7 @@ import itertools
 from collections import Counter
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -22,6 +22,7 @@ from torch.testing._internal.distributed import fake_pg
 from torch.utils._python_dispatch import TorchDispatchMode
 from triton.backends.compiler import GPUTarget
 
+from rayllm.parallel import link
 from tests.support.meta.allocator import Allocator, Pool
 
 CONTEXT_BYTES = 2 << 30  # an assumption, for CUDA's context and NCCL's buffers
@@ -48,6 +49,7 @@ class Trace:
 
     launches: Counter = field(default_factory=Counter)  # from Python, by kind
     collectives: list = field(default_factory=list)  # in order, those inside a graph too
+    transfers: list = field(default_factory=list)  # between stages: "send" or "recv", a shape and a type
     compiled: list = field(default_factory=list)  # the name and key of each variant that Triton had to compile
     bad_grids: set = field(default_factory=set)
     values_read: int = 0  # by blocking reads, whose answers were made up
@@ -57,8 +59,9 @@ class Trace:
 class MetaGpu:
     """`install` changes the process for good, so each rank needs its own."""
 
-    def __init__(self, card, index, vendor_wins=False):
+    def __init__(self, card, index, vendor_wins=False, node=0):
         """`vendor_wins` says whether torch's matmuls and attention seem faster or slower than Triton's when timed."""
+        self._node = node
         self.card, self.device = card, torch.device("cuda", index)
         self.allocator = Allocator((card.memory_mib << 20) - CONTEXT_BYTES)
         self.trace = Trace()
@@ -174,7 +177,12 @@ class MetaGpu:
             buffers = list(_SYMMETRIC[: distributed.get_world_size()])
             return SimpleNamespace(buffer_ptrs=buffers, multicast_ptr=_SYMMETRIC[-1])
 
-        distributed.init_process_group = join
+        def transfer(kind, tensors, *peer_and_tag):
+            self.trace.transfers += [(kind, tuple(each.shape), str(each.dtype)) for each in tensors]
+            return SimpleNamespace(wait=_nothing)
+
+        backend = SimpleNamespace(send=partial(transfer, "send"), recv=partial(transfer, "recv"), abort=_nothing)
+        distributed.init_process_group, link.nccl_backend = join, lambda *args: backend
         _symmetric_memory.empty, _symmetric_memory.rendezvous = symmetric, rendezvous
 
     def _replace_cuda(self):
@@ -183,7 +191,7 @@ class MetaGpu:
         stream = SimpleNamespace(wait_stream=_nothing, synchronize=_nothing)
         properties = SimpleNamespace(
             name=f"NVIDIA {card.name}", major=card.capability // 10, minor=card.capability % 10, total_memory=total,
-            multi_processor_count=card.multiprocessors, uuid=gpu_uuid(self.device.index),
+            multi_processor_count=card.multiprocessors, uuid=gpu_uuid(8 * self._node + self.device.index),
         )  # fmt: skip
 
         class Event:

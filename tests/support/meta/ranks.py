@@ -1,9 +1,10 @@
-"""Real workers of configs/llama70b.yaml, each in a process of its own on a `MetaGpu`."""
+"""Real workers of a config in configs/, each in a process of its own on a `MetaGpu`."""
 
 import gc
 import json
 import multiprocessing
 import os
+import re
 import tempfile
 import time
 import traceback
@@ -25,7 +26,7 @@ from tests.support.meta.gpu import Card, MetaGpu, Trace, gpu_uuid
 H100, H200 = (Card(name, find_card(name).memory_mib) for name in ("H100", "H200"))
 SMALL_H100 = H100._replace(memory_mib=10 << 10)  # on which memory limits the pool of two layers, as it does that of 80
 
-_CONFIG = Path(__file__).parents[3] / "configs" / "llama70b.yaml"
+_CONFIGS = Path(__file__).parents[3] / "configs"
 _TIMEOUT_S = 500
 
 
@@ -42,7 +43,7 @@ class Rank:
 class Replica:
     def __init__(self, config, card, connections):
         self.config, self.card, self._connections = config, card, connections
-        if len(connections) > 1:
+        if len(connections) == config.world_size > 1:
             port = _receive(connections[0])
             for connection in connections[1:]:
                 connection.send(port)
@@ -58,25 +59,29 @@ class Replica:
             outputs.append(output)
             rank.steps.append(trace)
             rank.host_s.append(host_s)
-        return outputs[0]
+        return outputs[-min(self.config.tensor_parallel_size, len(outputs))]
+
+
+def start_llama_70b(card=H100, layers=80, **options):
+    shape = built_in_config("meta-llama/Llama-3.3-70B-Instruct") | {"num_hidden_layers": layers}
+    return start_replica("llama70b.yaml", shape, card, **options)
 
 
 @contextmanager
-def start_llama_70b(card=H100, layers=80, alone=False, prepare=None, load=(), folder=None, **settings):
-    """If `alone`, only rank 0 runs, and the others agree with it. `prepare(rank)` runs first in each process.
+def start_replica(name, shape, card=H100, alone=False, prepare=None, load=(), folder=None, **settings):
+    """If `alone`, only each stage's rank 0 runs, and the others agree with it. `prepare(rank)` runs first in each process.
 
     `load` has more arguments for `Worker.load`. Starts that share a keeper must share the model's `folder` too.
     """
-    (shipped,) = yaml.safe_load(_CONFIG.read_text())["applications"][0]["args"]["models"]
+    (shipped,) = yaml.safe_load((_CONFIGS / name).read_text())["applications"][0]["args"]["models"]
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__])
     with nullcontext(str(folder)) if folder else tempfile.TemporaryDirectory() as folder:
-        shape = built_in_config(shipped["model"]) | {"num_hidden_layers": layers}
         Path(folder, "config.json").write_text(json.dumps(shape))
         config = ModelConfig(**shipped | {"model": folder, "load_format": "dummy"} | settings)
         processes, connections = [], []
         try:
-            for rank in range(1 if alone else config.tensor_parallel_size):
+            for rank in range(0, config.world_size, config.tensor_parallel_size if alone else 1):
                 ours, theirs = context.Pipe()
                 arguments = theirs, config, card, rank, alone, prepare, dict(load)
                 process = context.Process(target=_serve, args=arguments, daemon=True)
@@ -94,7 +99,7 @@ def start_llama_70b(card=H100, layers=80, alone=False, prepare=None, load=(), fo
 
 class _Agreeing(Peers):
     def exchange(self, topic, value, *args):
-        return [json.loads(json.dumps(value).replace(gpu_uuid(0), gpu_uuid(rank))) for rank in range(self.size)]
+        return [json.loads(re.sub(r"GPU-meta-\d+", gpu_uuid(rank), json.dumps(value))) for rank in range(self.size)]
 
 
 def _meet(connection, rank, size):
@@ -115,14 +120,14 @@ def _serve(connection, config, card, rank, alone, prepare, load):
     try:
         gc.freeze()  # or each of the worker's collections would walk, and so copy, all that was imported
         os.environ["XDG_CACHE_HOME"] = f"{config.model}/{rank}"  # made-up timings must not reach a real cache
-        size = config.tensor_parallel_size
-        peers = _Agreeing(0, size) if alone else _meet(connection, rank, size)
-        gpu = MetaGpu(card, rank, vendor_wins=rank % 2 == 0)  # real ranks may choose differently too
+        size = config.world_size
+        peers = _Agreeing(rank, size) if alone else _meet(connection, rank, size)
+        gpu = MetaGpu(card, rank % 8, rank % 2 == 0, rank // 8)  # real ranks may choose differently too
         gpu.install()
         _pass_preflight()
         if prepare:
             prepare(rank)
-        worker = Worker(config, peers, rank)
+        worker = Worker(config, peers, rank % 8)
         ready, start_up = worker.load(calibrate=True, **load), gpu.take_trace()
         at_rest = gpu.take_trace().peak_bytes
         connection.send((ready, Rank(start_up, gpu.profiled_bytes and at_rest + gpu.profiled_bytes)))

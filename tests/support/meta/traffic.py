@@ -50,7 +50,9 @@ class Traffic:
         self._tokens, self._vocab_size = ready.max_num_batched_tokens, ready.limits.vocab_size
         # The scheduler is told of little more than one longest sequence's blocks, so that it soon has to evict.
         pool = replace(ready.pool, num_blocks=self._max_len // ready.pool.block_size + 64)
-        self._scheduler = Scheduler(Capacity(pool, self._rows, self._tokens, self._vocab_size), CostModel(), 0.0)
+        self._stages = replica.config.pipeline_parallel_size
+        capacity = Capacity(pool, self._rows, self._tokens, self._vocab_size, stages=self._stages)
+        self._scheduler = Scheduler(capacity, CostModel(), 0.0)
         self._ids, self._in_flight = count(), deque()
 
     def extremes(self):
@@ -106,11 +108,12 @@ class Traffic:
         scheduler = self._scheduler
         for _ in range(steps):
             while step := scheduler.schedule(0.0):
-                self._in_flight.append(step)
+                self._in_flight.append((step, self._stages > 1 and scheduler.masks()))
             if not self._in_flight:
                 assert not scheduler.requests
                 return
-            masks = scheduler.masks()
-            scheduler.commit(self._replica.execute(self._in_flight.popleft(), masks.bits if masks else b""), 0.0)
+            step, masks = self._in_flight.popleft()
+            masks = masks or scheduler.masks()
+            scheduler.commit(self._replica.execute(step, masks.bits if masks else b""), 0.0)
             for output in scheduler.take_outputs():
                 assert output.reason in (None, Reason.LENGTH), output
