@@ -8,7 +8,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
-FOLDERS = (".ci", "benchmarks", "configs", "deploy", "docs", "helm", "rayllm", "tests")
+FOLDERS = (".ci", "benchmarks", "configs", "deploy", "docs", "examples", "helm", "rayllm", "tests")
 EXAMPLES = {"story.py"}  # files that a page asks its reader to write
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

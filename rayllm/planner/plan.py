@@ -184,8 +184,8 @@ def _shape_reasons(option: Option, card: Card, deepened: bool, chose_experts: bo
     config = option.config
     if deepened:
         yield (
-            f"{config.pipeline_parallel_size} pipeline stages: it fits on no fewer with this {card.name}. Stages pass "
-            "each token on once, so they can be on different hosts; tensor parallelism exchanges it twice in every layer."
+            f"{config.pipeline_parallel_size} pipeline stages: it fits on no fewer with this {card.name}. Stages can "
+            "be on different hosts: they pass a token on once, where tensor ranks exchange it twice in every layer."
         )
     if chose_experts and config.enable_expert_parallel:
         yield (
@@ -193,7 +193,7 @@ def _shape_reasons(option: Option, card: Card, deepened: bool, chose_experts: bo
             f"{_SLICE_COLUMNS} columns, which wastes tiles and cuts blocks of quantized weights."
         )
     if config.tensor_parallel_size > 1:
-        yield f"Tensor size {config.tensor_parallel_size}: the widest allowed that has {NEAR_BEST:.0%} of the best rate."
+        yield f"Tensor size {config.tensor_parallel_size}: the widest allowed with {NEAR_BEST:.0%} of the best rate."
 
 
 def _precisions(model: Architecture, card: Card) -> list[Precision]:

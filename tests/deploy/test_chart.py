@@ -53,7 +53,7 @@ def test_the_autoscaler_has_exactly_one_group_that_fits_each_model(release):
     cluster = {"metadata": {"name": "llm", "namespace": "serving"}, "spec": release.cluster}
     groups = _derive_autoscaling_config_from_ray_cr(cluster)["available_node_types"].values()
     service = service_of(release)
-    for model in service.models:
+    for model in [*service.models, *(each.prefill for each in service.models if each.prefill)]:
         (group,) = (each for each in groups if each["labels"] == dict(model.label_selector))
         assert group["resources"].get("GPU", 0) == {"cuda": model.ranks_per_node, "cpu": 0}[model.device]
         assert group["resources"]["CPU"] >= 1
@@ -278,6 +278,7 @@ def one_model(**settings):
         (one_model(max_model_len="lots"), "max_model_len"),
         (one_model(device="auto"), "device"),
         (one_model(tensor_parallel_size=3, nnodes=2), "`nnodes` must divide"),
+        (one_model(tensor_parallel_size=2, pipeline_parallel_size=3, nnodes=2), "must divide `pipeline_parallel_size`"),
         (one_model(num_replicas=2, autoscaling_config={"max_replicas": 2}), "has both"),
         (one_model(autoscaling_config={"min_replicas": 3, "max_replicas": 2}), "more than `max_replicas`"),
         (one_model(num_replicas=65), "workers.maxPods is 64"),

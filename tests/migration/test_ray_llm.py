@@ -91,6 +91,11 @@ def test_a_key_gives_these_settings_and_no_others(entry, settings):
     assert read(entry)[0] == ServiceConfig((ModelConfig("m", "m", **{"device": "cuda"} | settings),))
 
 
+@pytest.mark.parametrize("source", ["'s3://b/m'", "{bucket_uri: 's3://b/m'}"])
+def test_a_bucket_is_the_model(source):
+    assert read(f"model_loading_config: {{model_id: m, model_source: {source}}}")[0].models[0].model == "s3://b/m"
+
+
 def test_the_ingress_scales_as_asked_but_not_to_zero():
     config, _ = read(top="ingress_deployment_config: {autoscaling_config: {min_replicas: 0, max_replicas: 3}}")
     assert config.ingress_autoscaling_config == Autoscaling(3, 1)
@@ -101,16 +106,16 @@ def test_the_ingress_scales_as_asked_but_not_to_zero():
     [
         ("lora_config: {max_num_adapters_per_replica: 4}", "", r"llm_configs\[0\].lora_config`. Set `enable_lora`"),
         (
-            "model_loading_config: {model_id: m, model_source: {bucket_uri: 's3://b'}}",
+            "model_loading_config: {model_id: m, model_source: {bucket_uri: 's3://b', extra_files: [x]}}",
             "",
-            "model_source`.* object storage",
+            "model_source`.* alone or as `bucket_uri`",
         ),
-        ("model_loading_config: {model_id: m, model_source: 'gs://b'}", "", "model_source`.* object storage"),
+        ("model_loading_config: {model_id: m, model_source: 'abfss://b'}", "", "model_source`.* s3:// or gs://"),
         ("model_loading_config: {model_source: m}", "", "model_id` is missing"),
         (
-            "engine_kwargs: {pipeline_parallel_size: 2}",
+            "engine_kwargs: {decode_context_parallel_size: 2}",
             "",
-            "engine_kwargs.pipeline_parallel_size` 2: There is no pipeline",
+            "engine_kwargs.decode_context_parallel_size` 2: There is no context",
         ),
         ("engine_kwargs: {max_modle_len: 2}", "", "Did you mean `max_model_len`"),
         ("engine_kwargs: {model: other}", "", "engine_kwargs.model`. Another key sets it"),

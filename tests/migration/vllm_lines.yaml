@@ -74,13 +74,13 @@
   line: >-
     Qwen/Qwen3-Coder-480B-A35B-Instruct-FP8 --enable-expert-parallel --data-parallel-size 8 --enable-auto-tool-choice
     --tool-call-parser qwen3_coder
-  missing: {--enable-expert-parallel: expert parallelism}
+  means: {enable_expert_parallel: true, num_replicas: 8}
 - source: github.com/vllm-project/recipes, moonshotai/Kimi-K2.md
   line: >-
     moonshotai/Kimi-K2-Instruct --trust-remote-code --tokenizer-mode auto --tensor-parallel-size 8
     --pipeline-parallel-size 2 --dtype bfloat16 --quantization fp8 --max-model-len 2048 --max-num-seqs 1
     --max-num-batched-tokens 1024 --enable-chunked-prefill --disable-log-requests --kv-cache-dtype fp8
-  missing: {--pipeline-parallel-size 2: pipeline parallelism}
+  means: {tensor_parallel_size: 8, pipeline_parallel_size: 2}
 
 - source: github.com/vllm-project/vllm, examples/online_serving/chart-helm/values.yaml
   line: /data/ --served-model-name opt-125m --enforce-eager --dtype bfloat16 --block-size 16 --host 0.0.0.0 --port 8000

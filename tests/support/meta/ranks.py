@@ -59,7 +59,7 @@ class Replica:
             outputs.append(output)
             rank.steps.append(trace)
             rank.host_s.append(host_s)
-        return outputs[-min(self.config.tensor_parallel_size, len(outputs))]
+        return outputs[-(len(outputs) // self.config.pipeline_parallel_size)]  # The last stage's first rank's.
 
 
 def start_llama_70b(card=H100, layers=80, **options):
@@ -69,8 +69,9 @@ def start_llama_70b(card=H100, layers=80, **options):
 
 @contextmanager
 def start_replica(name, shape, card=H100, alone=False, prepare=None, load=(), folder=None, **settings):
-    """If `alone`, only each stage's rank 0 runs, and the others agree with it. `prepare(rank)` runs first in each process.
+    """If `alone`, only each stage's rank 0 runs, and the others agree with it.
 
+    `prepare(rank)` runs first in each process.
     `load` has more arguments for `Worker.load`. Starts that share a keeper must share the model's `folder` too.
     """
     (shipped,) = yaml.safe_load((_CONFIGS / name).read_text())["applications"][0]["args"]["models"]
