@@ -96,7 +96,7 @@ def test_a_slip_in_the_file_is_named(tmp_path, old, new, words):
     [
         ("revision: \u2018main\u2019", "curly quotes"),
         ("trust-remote-code: true", "`trust-remote-code`. It is one of vLLM's. Remove it"),
-        ("pipeline_parallel_size: 2", "Raise `tensor_parallel_size`"),
+        ("decode_context_parallel_size: 2", "Use `tensor_parallel_size`"),
         ("api_key: secret", "Set RAYLLM_API_KEYS"),
         ("num_ingress_replicas: 2", "belongs beside `models`"),
         ("port: 8000", "belongs in `http_options`"),

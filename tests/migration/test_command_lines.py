@@ -66,7 +66,7 @@ def test_a_real_line_parses_unchanged_or_is_refused_for_what_the_readme_lists_as
         ("m -dp 2 -tp 4 --kv-offloading-size 8", {"num_replicas": 2, "tensor_parallel_size": 4, "swap_space": 2}),
         (
             "m -tp 2 -ep --limit-mm-per-prompt.image 0 --cudagraph-capture-sizes 1 2 4",
-            {"tensor_parallel_size": 2, "limit_mm_per_prompt": 0},
+            {"tensor_parallel_size": 2, "enable_expert_parallel": True, "limit_mm_per_prompt": 0},
         ),
         (
             "m --limit-mm-per-prompt image=2,video=0 --allowed-media-domains a.test b.test",
@@ -235,7 +235,7 @@ def test_no_flag_has_two_meanings_and_each_short_form_has_one():
     ]
     assert len(entries) == len(FLAGS)
     assert ARITIES.keys() & SETTINGS == {"model", "served_model_name", "lora_modules", "allowed_media_domains"}
-    own = dict.fromkeys((*SETTINGS, "help"), "value")
+    own = dict.fromkeys((*SETTINGS, "help", "input_file", "output_file"), "value")
     for short, name in SHORT.items():
         assert name in read_line([f"-{short}=true"], own)
 

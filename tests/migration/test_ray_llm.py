@@ -129,7 +129,7 @@ def test_the_ingress_scales_as_asked_but_not_to_zero():
         ("deployment_config: {autoscaling_config: {policy: {policy_function: f}}}", "", "policy`. rayllm scales"),
         ("deployment_confg: {num_replicas: 2}", "", "deployment_confg`. rayllm has no such key"),
         ("", "ingress_cls_config: {ingress_cls: a.B}", "ingress_cls_config`. rayllm runs only"),
-        ("", "prefill_config: a.yaml", "prefill_config`. There are no separate replicas"),
+        ("", "prefill_config: a.yaml", "prefill_config`. Put the model in `llm_configs`"),
         ("", "llm_configs: []", "at least one entry"),
     ],
 )

@@ -38,7 +38,7 @@ def test_the_report_fits_80_columns_and_compares_precisions():
     assert max(map(len, output.splitlines())) <= 80
     assert "Bottleneck: prefill compute" in output
     rows = re.findall(r"^  (.)  (\w+ / \w+) +\d x \d", output, re.MULTILINE)
-    assert [name for _, name in rows] == ["16 / 16"] * 3 + ["16 / fp8"] * 3 + ["fp8 / fp8"] * 3
+    assert [name for _, name in rows] == ["16 / 16"] * 3 + ["16 / fp8"] * 3 + ["fp8 / fp8"] * 3 + ["16 / 16"]  # split
     assert [name for mark, name in rows if mark == ">"] == ["16 / 16"]
 
 
@@ -169,7 +169,7 @@ def test_load_never_makes_anything_faster(card):
         ("--gpu H200 --max-model-len 600", "768 tokens, but `max_model_len` is 600"),
         ("--gpu H200 --max-model-len 1M", "has only 131072 positions"),
         ("--gpu H200 --gpus 2 -tp 4", "Each rank needs its own GPU"),
-        ("--gpu H200 -tp 16", "plans cover one host"),
+        ("--gpu H200 -tp 16", "a stage is on one host"),
         ("--gpu H200 --dtype float32", "no figures for float32"),
         ("--gpu H200 --gpu-memory-utilization 90", "at most 1"),
         ("--gpu H200 --gpu-memory-utilization 0.001", "fits on no host"),

@@ -27,14 +27,18 @@ def test_a_model_that_fits_no_host_gets_the_fewest_stages_and_a_node_for_each(tm
 
 def test_a_second_stage_halves_the_weights_and_does_not_speed_up_one_stream():
     one, two = (planned(f"{SMALL} --gpu H100 -tp 1 -pp {stages} --gpus {stages}") for stages in (1, 2))
-    assert two["memory"]["weight_bytes"] == pytest.approx(one["memory"]["weight_bytes"] / 2, rel=0.05)
-    assert two["speed"]["alone"]["between_tokens_s"] >= one["speed"]["alone"]["between_tokens_s"]
+    assert two["memory"]["weight_bytes"] == pytest.approx(one["memory"]["weight_bytes"] / 2, rel=0.1)  # whole layers
+    alone = [each["speed"]["alone"]["between_tokens_s"] for each in (one, two)]
+    assert alone[1] == pytest.approx(alone[0], rel=0.05)
     assert 1.5 < two["speed"]["limit"]["requests_per_s"] / one["speed"]["limit"]["requests_per_s"] <= 2.1
 
 
-@pytest.mark.parametrize(("width", "whole"), [(768, True), (1024, False)])
-def test_experts_stay_whole_where_their_slices_would_be_ragged(width, whole, tmp_path):
-    mixture = {"model_type": "mixtral", "num_local_experts": 64, "num_experts_per_tok": 2, "intermediate_size": width}
+@pytest.mark.parametrize(("width", "quantized", "whole"), [(768, True, True), (768, False, False), (1024, True, False)])
+def test_quantized_experts_stay_whole_where_their_slices_would_be_ragged(width, quantized, whole, tmp_path):
+    mixture = {"architectures": ["MixtralForCausalLM"], "model_type": "mixtral", "intermediate_size": width}
+    mixture |= {"num_local_experts": 64, "num_experts_per_tok": 2}
+    if quantized:
+        mixture["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [128, 128]}
     (tmp_path / "config.json").write_text(json.dumps(built_in_config(SMALL) | mixture))
     plan = planned("--gpu H100 --gpus 4 -tp 4", tmp_path)
     assert plan["enable_expert_parallel"] is whole

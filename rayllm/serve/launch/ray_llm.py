@@ -31,11 +31,12 @@ _HARMLESS_SCALING = (
     *("smoothing_factor", "upscale_smoothing_factor", "downscale_smoothing_factor"),
 )
 _NO_PLUGINS = "rayllm runs only its own classes."
+_ONE_ENTRY = "Put the model in `llm_configs`, with rayllm's `prefill_config` in its `engine_kwargs`."
 _SOURCES = "Give a hub name, a folder, or an s3:// or gs:// URL, alone or as `bucket_uri`."
 _REFUSED = {
     "lora_config": "Set `enable_lora` and `lora_modules` or `allowed_lora_path` in `engine_kwargs`.",
-    "prefill_config": FLAGS["kv_transfer_config"].reason,
-    "decode_config": FLAGS["kv_transfer_config"].reason,
+    "prefill_config": _ONE_ENTRY,
+    "decode_config": _ONE_ENTRY,
     "server_cls": _NO_PLUGINS,
     "callback_config": _NO_PLUGINS,
     "ingress_cls_config": _NO_PLUGINS,
