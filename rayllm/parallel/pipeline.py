@@ -14,6 +14,7 @@ class Pipe:
     def __init__(self, stages: int = 1, before: Link | None = None, after: Link | None = None) -> None:
         self._stages, self._before, self._after = stages, before, after
         self.first, self.last = before is None, after is None
+        self.copies_held = 0 if self.last else stages  # of earlier steps' hidden states, while another is sent
 
     def receive(self, hidden: Tensor) -> None:
         assert self._before is not None

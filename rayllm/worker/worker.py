@@ -376,6 +376,8 @@ class Worker:
         host.release_memory(collect=True)
         torch.cuda.empty_cache()
         rounding = _SEGMENT_BYTES * block_pages(self._layouts[self._peers.rank].cache_specs())
+        hidden_bytes = self._step_tokens * self._architecture.hidden_size * self._declared_dtype().itemsize
+        room -= self._rank.pipe.copies_held * hidden_bytes
         return room - rounding - 2 * STAGED_BYTES * bool(self._config.swap_space) - PASSAGE_BYTES * self._listens
 
     def _drop_runner(self) -> None:

@@ -7,7 +7,6 @@ from typing import Any, NoReturn
 from rayllm.config import Autoscaling, ServiceConfig
 from rayllm.errors import ConfigError
 from rayllm.serve.launch.config_file import read_config
-from rayllm.vllm_flags.table import FLAGS
 from rayllm.vllm_flags.translation import instead, translate
 
 _ACCELERATOR_LABEL = "ray.io/accelerator-type"

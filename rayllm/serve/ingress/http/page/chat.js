@@ -83,6 +83,7 @@ async function ask(conversation, text) {
   conversation.replying = new AbortController();
   turns.append(...exchange.turns);
   turns.scrollTop = turns.scrollHeight;
+  byId("chat").scrollIntoView({ block: "nearest" });
   drawControls();
   try {
     for await (const { choices: [choice], usage } of stream(path, body, conversation.replying.signal)) {
