@@ -6,6 +6,7 @@ import pytest
 from rayllm.core.speculation.tuner import DraftCosts, best_lengths
 from rayllm.errors import Reason
 from tests.core.test_simulation import live
+from tests.support.marks import cases
 from tests.support.simulator import DECODE_POISON, NAN, Alternating, World, roomy
 
 PROMPT = list(range(1, 20))
@@ -15,8 +16,9 @@ def accepted(world):
     return sum(world.scheduler.tuner.stats().accepted_by_position)
 
 
-@pytest.mark.parametrize("recurrent", [False, True], ids=["attention", "recurrent"])
-@pytest.mark.parametrize("method", ["ngram", "draft_model"])
+@pytest.mark.parametrize(
+    ("method", "recurrent"), cases([("ngram", True), ("draft_model", False)], [("ngram", False), ("draft_model", True)])
+)
 def test_drafts_change_no_output_through_preemption_aborts_and_crashes(method, recurrent):
     totals = dict.fromkeys(["accepted", "rejected", "preemptions", "crashes", "cached_tokens"], 0)
     for seed in range(60):

@@ -63,7 +63,7 @@ def test_ranks_and_their_standbys_get_their_own_gpus_on_a_cluster_that_declares_
     assert report["device"] == "cuda"
     assert "need 6 GPUs (2 + 2 + 2 by replica, each on one node), but the cluster has 4" in report["refusal"]
     assert report["waits"]
-    assert report["surges"] == [100, 0]  # with one GPU free, for replicas of one and of two
+    assert report["surges"] == [100, 0, 0]  # with one GPU free: for a replica of one, of two, and a split pair
     own = report["standby"][0]
     assert len(set(own)) == 2
     assert set(own) <= {"5", "3", "1"}

@@ -75,6 +75,7 @@ def main(model):
     report |= ray.get(ray.remote(drive).options(num_cpus=0, scheduling_strategy=strategy).remote(config), timeout=400)
     wait_for(lambda: ray.available_resources().get("GPU") == 1)
     sizes = [ServiceConfig((ModelConfig(model, tensor_parallel_size=size),)) for size in (1, 2)]
+    sizes.append(ServiceConfig((ModelConfig.parse({"model": model, "prefill_config": {}}),)))
     report["surges"] = [place(each, may_grow=False).models[0].max_surge_percent for each in sizes]
     ray.shutdown()
     print(json.dumps(report))

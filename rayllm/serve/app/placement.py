@@ -53,11 +53,18 @@ def place(config: ServiceConfig, may_grow: bool) -> ServiceConfig:
 
         It must fit beside this config's replicas, and beside those that run now, which may be larger or more.
         """
-        for percent, more in ((100, model.scaling.max_replicas), (1, 1)):
-            surge = replace(model, num_replicas=more, autoscaling_config=None)
-            both = replace(surge, num_replicas=model.scaling.first_replicas + more)
+        for percent in 100, 1:
+            surge, both = _surged(model, percent, alone=True), _surged(model, percent, alone=False)
             later = lack(replace(config, models=tuple(both if each is model else each for each in config.models)))
-            if not later and not shortage(replace(config, models=(surge,)), gpus(model.label_selector, free=True)):
+            roles = [*filter(None, (surge, surge.prefill))]
+            groups = {
+                selector: tuple(each for each in roles if selector in ((), each.label_selector))
+                for selector in (surge.label_selector, roles[-1].label_selector)
+            }
+            if not later and not any(
+                shortage(replace(config, models=models), gpus(selector, free=True))
+                for selector, models in groups.items()
+            ):
                 return percent
         return 0
 
@@ -73,6 +80,17 @@ def place(config: ServiceConfig, may_grow: bool) -> ServiceConfig:
         for each in config.models
     )
     return replace(config, models=tuple(models))
+
+
+def _surged(model: ModelConfig, percent: int, alone: bool) -> ModelConfig:
+    """With the replicas that an update adds in each role, `alone` or beside the first ones."""
+
+    def count(role: ModelConfig) -> int:
+        return (role.scaling.max_replicas if percent == 100 else 1) + (0 if alone else role.scaling.first_replicas)
+
+    if (own := model.prefill_config) and model.prefill:
+        own = replace(own, num_replicas=count(model.prefill), autoscaling_config=None)
+    return replace(model, num_replicas=count(model), autoscaling_config=None, prefill_config=own)
 
 
 def _on_nodes(model: ModelConfig, per_node: list[int]) -> ModelConfig:
