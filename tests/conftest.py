@@ -18,7 +18,6 @@ LONGEST = (
     "faults/test_ladder.py",
     "layouts/test_split_service.py",
     "fleet/test_nodes.py",
-    "fleet/test_ingress_update.py",
     "faults/test_adapters.py",
     "faults/test_spares.py",
     "telemetry/test_service.py",

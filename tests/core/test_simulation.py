@@ -30,6 +30,7 @@ def test_output_equals_the_oracles_and_blocks_are_conserved_with_tiny_pools_and_
     assert min(preemptions, swapped, cached_tokens, finished) > 100, "the seeds no longer reach the hard cases"
 
 
+@pytest.mark.slow
 def test_crashes_and_stale_results_lose_nothing_and_blame_no_request():
     crashes = stale_results = 0
     for seed in range(100):
@@ -43,6 +44,7 @@ def test_crashes_and_stale_results_lose_nothing_and_blame_no_request():
 
 
 @pytest.mark.parametrize("harm", [POISON, DECODE_POISON])
+@pytest.mark.slow
 def test_poison_among_other_faults_is_stopped_and_all_else_finishes(harm):
     stopped = 0
     for seed in range(60):
@@ -53,6 +55,7 @@ def test_poison_among_other_faults_is_stopped_and_all_else_finishes(harm):
     assert stopped > 50, "the seeds no longer reach the hard cases"
 
 
+@pytest.mark.slow
 def test_a_pipelines_many_steps_in_flight_lose_nothing_either():
     deepest = 0
     for seed in range(45):

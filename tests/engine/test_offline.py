@@ -177,6 +177,7 @@ def test_an_llms_seed_repeats_a_script_whose_requests_have_none(tmp_path):
     assert runs[0][0] != runs[0][1]
 
 
+@pytest.mark.slow
 def test_a_killed_worker_costs_an_offline_run_nothing(tmp_path):
     save_llama(tmp_path, vocab_size=49152)
     copy_tokenizer(tmp_path)

@@ -9,12 +9,11 @@ import pytest
 
 from tests.support.architectures.hybrids import save_hybrid
 from tests.support.checkpoints import copy_tokenizer
-from tests.support.marks import cases
 from tests.support.model_types import save_small
 from tests.support.server import start_server, wait_for
 from tests.support.streams import Reader, sdk
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.exhaustive]
 
 STREAMS = 64
 SIZES = {"vocab_size": 49152, "max_position_embeddings": 1024}
@@ -25,7 +24,7 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("name", cases(["gated delta layers"], MODELS))
+@pytest.mark.parametrize("name", MODELS)
 def test_every_stream_goes_on_with_the_same_text(name, tmp_path):
     folder, rng = copy_tokenizer(MODELS[name](tmp_path)), random.Random(0)
     settings = {"model": str(folder), "served_model_name": "smol", "max_num_seqs": STREAMS, "max_model_len": 512}

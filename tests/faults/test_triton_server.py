@@ -18,7 +18,7 @@ from tests.support.checkpoints import load_oracle, oracle_logprobs, save_family
 from tests.support.server import SMOL, start_server, wait_for
 from tests.support.streams import Reader, sdk
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.exhaustive]
 
 ON_GPUS = torch.cuda.device_count() >= 2
 PROMPT = "It was a bright cold day in April, and"

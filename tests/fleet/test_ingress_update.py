@@ -15,7 +15,7 @@ from tests.support.fleet import deploy
 from tests.support.metrics import ending_of
 from tests.support.server import start_server, wait_for
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.exhaustive]
 
 # Longer than the second for which Serve keeps a stopping ingress open, as a reload can be on a busy node.
 RELOAD_DELAY_S = 2
