@@ -358,6 +358,12 @@ class ModelConfig:
     def ranks_per_node(self) -> int:
         return self.world_size // self.nnodes
 
+    def fewest_nodes(self, gpus_per_node: int) -> int:
+        """That hold a replica with equal numbers of whole stages, or 1 if no number does."""
+        stages = self.pipeline_parallel_size
+        counts = (each for each in range(1, stages + 1) if not stages % each)
+        return next((each for each in counts if self.world_size // each <= gpus_per_node), 1)
+
     @property
     def prefill(self) -> "ModelConfig | None":
         """The settings of its prefill replicas, if it has any."""

@@ -250,8 +250,7 @@ class _Search:
         cache_dtype = "fp8" if precision.cache == 1 else "auto"
         config = replace(self.config, tensor_parallel_size=size, num_replicas=replicas, kv_cache_dtype=cache_dtype)
         if config.world_size > MAX_LINKED and config.pipeline_parallel_size > 1:
-            hosts = (each for each in range(1, config.world_size + 1) if not config.pipeline_parallel_size % each)
-            config = replace(config, nnodes=next(each for each in hosts if config.world_size // each <= MAX_LINKED))
+            config = replace(config, nnodes=config.fewest_nodes(MAX_LINKED))
         if self.chooses_experts and _slices_badly(self.model, size):
             config = replace(config, enable_expert_parallel=True)
         if precision.quantization and precision.quantization.at_load:

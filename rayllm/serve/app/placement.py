@@ -98,11 +98,7 @@ def _on_nodes(model: ModelConfig, per_node: list[int]) -> ModelConfig:
     if model.device == "auto":
         model = replace(model, device="cuda" if any(per_node) else "cpu")
     if model.device == "cuda" and model.nnodes == 1:
-        counts = (
-            each for each in range(1, model.pipeline_parallel_size + 1) if not model.pipeline_parallel_size % each
-        )
-        fitting = (each for each in counts if model.world_size // each <= max(per_node, default=0))
-        model = replace(model, nnodes=next(fitting, 1))
+        model = replace(model, nnodes=model.fewest_nodes(max(per_node, default=0)))
     if model.device == "cuda" and model.standby_workers and 1 < model.nnodes < model.world_size:
         raise ConfigError(
             "`standby_workers` cannot be used with `nnodes` where a node holds several GPUs of a replica."
